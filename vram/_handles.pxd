@@ -1,0 +1,2 @@
+cdef class PoolHandle:
+    cdef void* pool

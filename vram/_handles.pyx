@@ -1,0 +1,141 @@
+"""Python objects that own a pool, a block or a pin."""
+
+import operator
+
+cimport cython
+from cpython.buffer cimport PyBuffer_FillInfo
+
+from vram cimport _pool
+from vram._api cimport VRAM_READ, VRAM_SHARED, VRAM_WRITE, vram_api, vram_error, vram_stats
+from vram._errors cimport as_exception
+
+cdef vram_api* api = _pool.api()
+
+API_ADDRESS = <size_t>api
+
+
+cdef class PoolHandle:
+    def __cinit__(self, size_t size, size_t ram, bytes spill_dir):
+        self.pool = _pool.create(size, ram, spill_dir)
+        if self.pool == NULL:
+            raise MemoryError("no host memory for a new pool")
+
+    def __dealloc__(self):
+        if self.pool != NULL:
+            with nogil:
+                api.release(self.pool)
+
+    @property
+    def address(self):
+        return <size_t>self.pool
+
+    def allocate(self, size_t nbytes):
+        cdef Block block = Block.__new__(Block)
+        cdef vram_error error
+        with nogil:
+            block.block = api.allocate(self.pool, nbytes, &error)
+        if block.block == NULL:
+            raise as_exception(&error)
+        block.nbytes = nbytes
+        return block
+
+    def empty_cache(self):
+        with nogil:
+            api.empty_cache(self.pool)
+
+    def reset_peaks(self):
+        with nogil:
+            api.reset_peaks(self.pool)
+
+    def stats(self):
+        cdef vram_stats stats
+        with nogil:
+            api.stats(self.pool, &stats)
+        return stats
+
+
+@cython.final
+cdef class Block:
+    """Bytes in a pool, from `VirtualVRAM.allocate`. Freed by `free()`, or when the last reference goes."""
+
+    cdef void* block
+    cdef size_t views
+    cdef readonly size_t nbytes
+
+    def __init__(self):
+        raise TypeError("a Block comes from VirtualVRAM.allocate(nbytes)")
+
+    def __dealloc__(self):
+        self.release()
+
+    def __repr__(self):
+        return f"<vram.Block of {self.nbytes} bytes{'' if self.block != NULL else ', freed'}>"
+
+    def __reduce__(self):
+        raise TypeError("a Block cannot be pickled or copied: use bytes(block.view()) for its contents")
+
+    cdef void release(self) noexcept:
+        cdef void* block = self.block
+        self.block = NULL  # while the GIL is held, so that only one thread frees it
+        if block != NULL:
+            with nogil:
+                api.free(block)
+
+    cdef void* live(self) except NULL:
+        if self.block == NULL:
+            raise ValueError("this block was already freed")
+        return self.block
+
+    @property
+    def address(self):
+        """Where the block is. It never moves."""
+        return <size_t>api.address(self.live())
+
+    def view(self, offset=0, nbytes=None, *, readonly=False):
+        """A memoryview of the block or a part of it. Those bytes stay in RAM until the view is released."""
+        self.live()
+        offset = operator.index(offset)
+        nbytes = self.nbytes - offset if nbytes is None else operator.index(nbytes)
+        if offset < 0 or nbytes < 0 or offset + nbytes > self.nbytes:
+            raise ValueError(f"{nbytes} bytes at offset {offset} are not inside this block of {self.nbytes} bytes")
+        cdef Window window = Window.__new__(Window)
+        window.block, window.offset, window.nbytes, window.readonly = self, offset, nbytes, readonly
+        return memoryview(window)
+
+    def free(self):
+        """Return the block to its pool."""
+        self.live()
+        if self.views:
+            raise BufferError("this block still has a view: release it, and any array made from it, before free()")
+        self.release()
+
+
+@cython.final
+@cython.internal
+@cython.no_gc_clear
+cdef class Window:
+    """Exports a range of a block, pinned once for each consumer."""
+
+    cdef Block block
+    cdef size_t offset, nbytes
+    cdef bint readonly
+
+    def __getbuffer__(self, Py_buffer* buffer, int flags):
+        cdef void* block = self.block.live()
+        cdef vram_error error
+        cdef int failure, mode = VRAM_SHARED | (VRAM_READ if self.readonly else VRAM_WRITE)
+        cdef char* start = api.address(block) + self.offset if self.nbytes else <char*>""
+        PyBuffer_FillInfo(buffer, self, start, self.nbytes, self.readonly, flags)
+        self.block.views += 1
+        with nogil:
+            failure = api.pin(block, self.offset, self.nbytes, mode, &error)
+        if failure:
+            self.block.views -= 1
+            raise as_exception(&error)
+
+    def __releasebuffer__(self, Py_buffer* buffer):
+        cdef void* block = self.block.block
+        with nogil:
+            api.unpin(block, self.offset, self.nbytes)
+            api.trim(api.pool_of(block))
+        self.block.views -= 1

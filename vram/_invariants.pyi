@@ -1,0 +1,3 @@
+from vram._handles import PoolHandle
+
+def check(handle: PoolHandle) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]: ...

@@ -1,0 +1,163 @@
+"""Every call to the operating system. Each Linux-only call has a plain POSIX path beside it."""
+
+from libc.errno cimport EINTR, EINVAL, EIO, errno
+from libc.stdio cimport snprintf
+from libc.stdlib cimport getenv
+from posix.fcntl cimport F_SETFD, FD_CLOEXEC, fcntl
+from posix.mman cimport MAP_ANON, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
+from posix.stdlib cimport mkstemp
+from posix.unistd cimport close, pread, pwrite, unlink
+
+
+cdef extern from * nogil:
+    """
+    #include <errno.h>
+    #include <fcntl.h>
+    #include <sys/mman.h>
+    #ifdef __linux__
+    /* The numbers stand for MREMAP_DONTUNMAP and MADV_POPULATE_READ, which older C libraries do not name. */
+    #define LINUX_NORESERVE MAP_NORESERVE
+    #define linux_move(source, target, n) \
+        (mremap(source, n, n, MREMAP_MAYMOVE | MREMAP_FIXED | 4, target) != MAP_FAILED)
+    #define linux_populate(address, n) madvise(address, n, 22)
+    #define linux_depopulate(address, n) madvise(address, n, MADV_DONTNEED)
+    #define linux_huge_pages(address, n, on) madvise(address, n, (on) ? MADV_HUGEPAGE : MADV_NOHUGEPAGE)
+    #define linux_open_unnamed(folder) open(folder, O_TMPFILE | O_RDWR | O_EXCL | O_CLOEXEC, 0600)
+    #define linux_punch(fd, offset, n) fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, n)
+    #else
+    #define LINUX_NORESERVE 0
+    #define linux_move(source, target, n) 0
+    #define linux_populate(address, n) (errno = EINVAL, -1)
+    #define linux_depopulate(address, n) (-1)
+    #define linux_huge_pages(address, n, on) (-1)
+    #define linux_open_unnamed(folder) (-1)
+    #define linux_punch(fd, offset, n) (-1)
+    #endif
+    """
+    int LINUX_NORESERVE
+    bint linux_move(char* source, char* target, size_t n)
+    int linux_populate(char* address, size_t n)
+    int linux_depopulate(char* address, size_t n)
+    int linux_huge_pages(char* address, size_t n, bint on)
+    int linux_open_unnamed(const char* folder)
+    int linux_punch(int fd, size_t offset, size_t n)
+
+
+# The tests set this variable to run the POSIX paths on Linux.
+cdef bint linux_calls = getenv("_VRAM_POSIX_ONLY") == NULL
+
+cdef int READ_WRITE = PROT_READ | PROT_WRITE
+cdef int ANONYMOUS = MAP_PRIVATE | MAP_ANON | LINUX_NORESERVE
+
+
+cdef void set_page_size(char* address, size_t nbytes, size_t frame_bytes) noexcept nogil:
+    """Ask for huge pages, or forbid them where one would bring in more than the frame that was asked for."""
+    if linux_calls:
+        linux_huge_pages(address, nbytes, frame_bytes >= 2 << 20)
+
+
+cdef int reserve(size_t nbytes, size_t alignment, char** address) noexcept nogil:
+    """Address space that reads as zeros and takes no memory until it is written."""
+    cdef char* start = <char*>mmap(NULL, nbytes + alignment, READ_WRITE, ANONYMOUS, -1, 0)
+    if <void*>start == MAP_FAILED:
+        return errno
+    cdef size_t head = -<size_t>start & (alignment - 1)
+    if head:
+        munmap(start, head)
+    munmap(start + head + nbytes, alignment - head)
+    address[0] = start + head
+    return 0
+
+
+cdef void unreserve(char* address, size_t nbytes) noexcept nogil:
+    munmap(address, nbytes)
+
+
+cdef int map_memory(char* address, size_t nbytes) noexcept nogil:
+    """Replace the frame at `address` with untouched anonymous memory."""
+    if mmap(address, nbytes, READ_WRITE, ANONYMOUS | MAP_FIXED, -1, 0) == MAP_FAILED:
+        return errno
+    set_page_size(address, nbytes, nbytes)
+    return 0
+
+
+cdef int map_file(char* address, size_t nbytes, int fd, size_t offset, bint shared) noexcept nogil:
+    """Replace the frame at `address` with a window on the file."""
+    if mmap(address, nbytes, READ_WRITE, (MAP_SHARED if shared else MAP_PRIVATE) | MAP_FIXED, fd, offset) == MAP_FAILED:
+        return errno
+    set_page_size(address, nbytes, nbytes)
+    return 0
+
+
+cdef bint move_pages(char* source, char* target, size_t nbytes) noexcept nogil:
+    """Move anonymous memory without copying or clearing it, where the system can.
+
+    The source stays mapped, and empty: a gap there could be taken by another thread's mmap.
+    """
+    return linux_calls and linux_move(source, target, nbytes)
+
+
+cdef int populate(char* address, size_t nbytes) noexcept nogil:
+    """Fault a file window in now, so that an I/O error is a return value rather than a SIGBUS later."""
+    while linux_calls and linux_populate(address, nbytes) != 0:
+        if errno == EINVAL:  # before Linux 5.14: the pages come in as they are read
+            break
+        if errno != EINTR:
+            return EIO
+    return 0
+
+
+cdef void depopulate(char* address, size_t nbytes, int fd, size_t offset) noexcept nogil:
+    """Hand a shared file window's pages back to the page cache. The window stays valid."""
+    if not linux_calls or linux_depopulate(address, nbytes) != 0:
+        map_file(address, nbytes, fd, offset, True)
+
+
+cdef int open_spill_file(const char* folder, int* fd) noexcept nogil:
+    """A file that has no name, so that only this process can open it and any exit removes it."""
+    cdef char path[4352]
+    fd[0] = linux_open_unnamed(folder) if linux_calls else -1
+    if fd[0] >= 0:
+        return 0
+    snprintf(path, sizeof(path), "%s/vram-spill-XXXXXX", folder)
+    fd[0] = mkstemp(path)
+    if fd[0] < 0:
+        return errno
+    unlink(path)
+    fcntl(fd[0], F_SETFD, FD_CLOEXEC)
+    return 0
+
+
+cdef void close_file(int fd) noexcept nogil:
+    close(fd)
+
+
+cdef int transfer(int fd, size_t offset, char* data, size_t nbytes, bint writing) noexcept nogil:
+    cdef size_t done = 0
+    cdef ssize_t step
+    while done < nbytes:
+        if writing:
+            step = pwrite(fd, data + done, nbytes - done, offset + done)
+        else:
+            step = pread(fd, data + done, nbytes - done, offset + done)
+        if step > 0:
+            done += step
+        elif step == 0:
+            return EIO
+        elif errno != EINTR:
+            return errno
+    return 0
+
+
+cdef int write_file(int fd, size_t offset, const char* data, size_t nbytes) noexcept nogil:
+    return transfer(fd, offset, <char*>data, nbytes, True)
+
+
+cdef int read_file(int fd, size_t offset, char* data, size_t nbytes) noexcept nogil:
+    return transfer(fd, offset, data, nbytes, False)
+
+
+cdef void punch_hole(int fd, size_t offset, size_t nbytes) noexcept nogil:
+    """Give disk space back. POSIX has no way to: there it comes back when the file is closed."""
+    if linux_calls:
+        linux_punch(fd, offset, nbytes)

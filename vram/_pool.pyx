@@ -1,0 +1,405 @@
+"""The pool: capacity, blocks, arenas and the pager under one lock, behind the C interface of vram.h."""
+
+from libc.errno cimport ENOMEM
+from libc.stdlib cimport calloc, free
+from libc.string cimport strdup
+
+from vram cimport _arena, _blocks, _errors, _os, _pager
+from vram._api cimport VRAM_WRITE, vram_api, vram_error, vram_stats
+from vram._arena cimport Arena, frame_at
+from vram._blocks cimport Block, Heap
+from vram._os cimport pthread_mutex_lock as lock, pthread_mutex_unlock as unlock
+
+cdef enum:
+    LARGEST_FRAME_SHIFT = 21  # a huge page
+    SMALLEST_FRAME_SHIFT = 16  # the largest ordinary page of any system
+    FEWEST_FRAMES = 8  # frames shrink until the size and the RAM budget both hold this many
+    SMALL_ARENA_FRAMES = 32
+    LARGE_ARENA_FRAMES = 2048
+
+cdef Pool* pools = NULL
+cdef _os.pthread_mutex_t pools_lock  # taken before any pool's lock
+cdef vram_api table
+
+
+cdef inline size_t aligned(size_t nbytes) noexcept nogil:
+    return (nbytes + ALIGNMENT - 1) & ~<size_t>(ALIGNMENT - 1)
+
+
+cdef inline Pool* owner(Block* block) noexcept nogil:
+    return <Pool*>(<Arena*>block.segment).pool
+
+
+# Lifetime
+
+cdef Pool* create(size_t size, size_t ram, const char* spill_dir) noexcept nogil:
+    """A retained pool, or NULL if there is no memory for its record."""
+    global pools
+    cdef Pool* pool = <Pool*>calloc(1, sizeof(Pool))
+    if pool == NULL:
+        return NULL
+    pool.pager.spill_dir = strdup(spill_dir)
+    if pool.pager.spill_dir == NULL:
+        free(pool)
+        return NULL
+    _os.pthread_mutex_init(&pool.lock, NULL)
+    pool.references = pool.retains = 1
+    pool.stats.size, pool.stats.ram = size, ram
+    pool.frame_shift = LARGEST_FRAME_SHIFT
+    while pool.frame_shift > SMALLEST_FRAME_SHIFT and min(size, ram) >> pool.frame_shift < FEWEST_FRAMES:
+        pool.frame_shift -= 1
+    pool.pager.frame_bytes = <size_t>1 << pool.frame_shift
+    pool.pager.limit = ram >> pool.frame_shift
+    pool.nowhere.pool, pool.nowhere.heap = pool, &pool.heaps[0]
+    lock(&pools_lock)
+    pool.next, pools = pools, pool
+    unlock(&pools_lock)
+    return pool
+
+
+cdef void unlock_or_destroy(Pool* pool) noexcept nogil:
+    cdef bint unused = pool.references == 0
+    cdef Pool** link = &pools
+    cdef Arena* arena
+    unlock(&pool.lock)
+    if not unused:
+        return
+    lock(&pools_lock)
+    while link[0] != pool:
+        link = &link[0].next
+    link[0] = pool.next
+    unlock(&pools_lock)
+    while pool.arenas != NULL:
+        arena, pool.arenas = pool.arenas, pool.arenas.next
+        _arena.destroy(arena)
+    _blocks.clear(&pool.heaps[0])
+    _blocks.clear(&pool.heaps[1])
+    _os.pthread_mutex_destroy(&pool.lock)
+    free(pool.pager.spill_dir)
+    free(pool)
+
+
+cdef void retain(void* handle) noexcept nogil:
+    cdef Pool* pool = <Pool*>handle
+    lock(&pool.lock)
+    pool.references += 1
+    pool.retains += 1
+    unlock(&pool.lock)
+
+
+cdef void release(void* handle) noexcept nogil:
+    cdef Pool* pool = <Pool*>handle
+    lock(&pool.lock)
+    pool.references -= 1
+    pool.retains -= 1
+    if pool.retains == 0:  # only its blocks keep it now, and nobody can ask it to empty the cache
+        _pager.empty_cache(&pool.pager)
+    unlock_or_destroy(pool)
+
+
+cdef void before_fork() noexcept nogil:
+    lock(&pools_lock)
+    cdef Pool* pool = pools
+    while pool != NULL:
+        lock(&pool.lock)
+        pool = pool.next
+
+
+cdef void after_fork() noexcept nogil:
+    cdef Pool* pool = pools
+    while pool != NULL:
+        unlock(&pool.lock)
+        pool = pool.next
+    unlock(&pools_lock)
+
+
+cdef void after_fork_in_child() noexcept nogil:
+    cdef Pool* pool = pools
+    cdef Arena* arena
+    while pool != NULL:
+        arena = pool.arenas
+        while arena != NULL:
+            pool.forked |= _pager.leave_parent(&pool.pager, arena)
+            arena = arena.next
+        pool = pool.next
+    after_fork()
+
+
+# With the lock held
+
+cdef Block* add_arena(Pool* pool, Heap* heap, size_t size, vram_error* error) noexcept nogil:
+    """Address space is free, so take plenty: blocks merge only within an arena, and each has a file."""
+    cdef size_t needed = (size + pool.pager.frame_bytes - 1) >> pool.frame_shift, held = 0
+    cdef size_t usual = SMALL_ARENA_FRAMES if heap == &pool.heaps[0] else LARGE_ARENA_FRAMES
+    cdef Arena* arena = pool.arenas
+    while arena != NULL:
+        if arena.heap == heap:
+            held += arena.frame_count
+        arena = arena.next
+    usual = min(max(usual, held), 2 * pool.stats.size >> pool.frame_shift)
+    cdef int failure = _arena.create(max(needed, usual), pool.frame_shift, &arena)
+    if failure and usual > needed:
+        failure = _arena.create(needed, pool.frame_shift, &arena)
+    if not failure:
+        arena.first = _blocks.add_segment(heap, arena, arena.base, arena.frame_count << pool.frame_shift)
+        if arena.first != NULL:
+            arena.pool, arena.heap, arena.next = pool, heap, pool.arenas
+            pool.arenas = arena
+            return arena.first
+        _arena.destroy(arena)
+    _errors.no_host_memory(error, size, failure or ENOMEM)
+    return NULL
+
+
+cdef inline Block* carve(Pool* pool, size_t size, vram_error* error) noexcept nogil:
+    cdef Heap* heap = &pool.heaps[size > pool.pager.frame_bytes // 2]
+    cdef Block* block
+    cdef size_t added
+    if size == 0:
+        block = _blocks.new_record(heap)
+    else:
+        block = _blocks.best_fit(heap, size)
+        if block == NULL:
+            block = add_arena(pool, heap, size, error)
+            if block == NULL:
+                return NULL
+        block = _blocks.take(heap, block, size)
+    if block == NULL:
+        _errors.no_host_memory(error, sizeof(Block), ENOMEM)
+        return NULL
+    cdef Arena* arena = <Arena*>block.segment
+    if size == 0:
+        block.segment = &pool.nowhere
+    elif <size_t>(block.address - arena.base) + size > arena.reserved_prefix:
+        added = _arena.reserve_frames(arena, block.address, size)
+        pool.stats.reserved += added
+        pool.stats.total_reserved += added
+        pool.stats.peak_reserved = max(pool.stats.peak_reserved, pool.stats.reserved)
+    pool.references += 1
+    return block
+
+
+cdef inline void discard(Pool* pool, Block* block) noexcept nogil:
+    cdef Arena* arena = <Arena*>block.segment
+    if block.flags & CLAIMED:
+        _pager.disown(
+            &pool.pager, arena, frame_at(arena, block.address), frame_at(arena, block.address + block.size - 1)
+        )
+    if block.size:
+        _blocks.give_back(arena.heap, block)
+    else:
+        _blocks.drop_record(arena.heap, block)
+    pool.references -= 1
+
+
+cdef inline int admit(Pool* pool, size_t nbytes, vram_error* error) noexcept nogil:
+    cdef size_t room = pool.stats.size - pool.stats.allocated
+    if nbytes > room or aligned(nbytes) > room:
+        return _errors.out_of_memory(error, nbytes, pool.stats.size, pool.stats.allocated)
+    return 0
+
+
+cdef inline void charge(Pool* pool, size_t size) noexcept nogil:
+    cdef vram_stats* stats = &pool.stats
+    stats.allocated += size
+    stats.total_allocated += size
+    stats.peak_allocated = max(stats.peak_allocated, stats.allocated)
+    stats.blocks += size > 0
+    stats.total_blocks += size > 0
+    stats.peak_blocks = max(stats.peak_blocks, stats.blocks)
+
+
+cdef int hold(Pool* pool, Block* block, size_t offset, size_t nbytes, int mode, vram_error* error) noexcept nogil:
+    cdef Arena* arena = <Arena*>block.segment
+    cdef char* start = block.address + offset
+    if pool.forked:
+        return _errors.forked(error)
+    if nbytes:
+        if not block.flags & CLAIMED:
+            block.flags |= CLAIMED
+            _pager.claim(
+                &pool.pager, arena, frame_at(arena, block.address), frame_at(arena, block.address + block.size - 1)
+            )
+        if _pager.pin(&pool.pager, arena, frame_at(arena, start), frame_at(arena, start + nbytes - 1), mode, error):
+            return -1
+    block.pins += 1
+    return 0
+
+
+cdef void let_go(Pool* pool, Block* block, size_t offset, size_t nbytes) noexcept nogil:
+    cdef Arena* arena = <Arena*>block.segment
+    cdef char* start = block.address + offset
+    if nbytes:
+        _pager.unpin(&pool.pager, arena, frame_at(arena, start), frame_at(arena, start + nbytes - 1))
+    block.pins -= 1
+
+
+# The C interface
+
+cdef void* allocate(void* handle, size_t nbytes, vram_error* error) noexcept nogil:
+    cdef Pool* pool = <Pool*>handle
+    cdef Block* block = NULL
+    lock(&pool.lock)
+    if admit(pool, nbytes, error):
+        pool.stats.out_of_memory_errors += 1
+    else:
+        block = carve(pool, aligned(nbytes), error)
+        if block != NULL:
+            charge(pool, block.size)
+    unlock(&pool.lock)
+    return block
+
+
+cdef void* allocate_scratch(void* handle, size_t nbytes, vram_error* error) noexcept nogil:
+    cdef Pool* pool = <Pool*>handle
+    lock(&pool.lock)
+    cdef Block* block = carve(pool, aligned(nbytes), error)
+    if block != NULL:
+        if hold(pool, block, 0, block.size, VRAM_WRITE, error):
+            discard(pool, block)
+            block = NULL
+        else:
+            block.flags |= SCRATCH
+            pool.stats.scratch += block.size
+    unlock(&pool.lock)
+    return block
+
+
+cdef int adopt(void* handle, vram_error* error) noexcept nogil:
+    cdef Block* block = <Block*>handle
+    cdef Pool* pool = owner(block)
+    lock(&pool.lock)
+    cdef int failure = admit(pool, block.size, error)
+    if failure:
+        pool.stats.out_of_memory_errors += 1
+    else:
+        block.flags &= ~SCRATCH
+        pool.stats.scratch -= block.size
+        charge(pool, block.size)
+        let_go(pool, block, 0, block.size)
+    unlock(&pool.lock)
+    return failure
+
+
+cdef void free_block(void* handle) noexcept nogil:
+    cdef Block* block = <Block*>handle
+    cdef Pool* pool = owner(block)
+    lock(&pool.lock)
+    if block.flags & SCRATCH:
+        pool.stats.scratch -= block.size
+        let_go(pool, block, 0, block.size)
+    else:
+        pool.stats.allocated -= block.size
+        pool.stats.blocks -= block.size > 0
+    if block.pins:
+        block.flags |= DOOMED
+    else:
+        discard(pool, block)
+    unlock_or_destroy(pool)
+
+
+cdef int check_room(void* handle, size_t nbytes, vram_error* error) noexcept nogil:
+    cdef Pool* pool = <Pool*>handle
+    lock(&pool.lock)
+    cdef int failure = admit(pool, nbytes, error)
+    unlock(&pool.lock)
+    return failure
+
+
+cdef char* address(void* block) noexcept nogil:
+    return (<Block*>block).address
+
+
+cdef void* pool_of(void* block) noexcept nogil:
+    return owner(<Block*>block)
+
+
+cdef int pin(void* block, size_t offset, size_t nbytes, int mode, vram_error* error) noexcept nogil:
+    cdef Pool* pool = owner(<Block*>block)
+    lock(&pool.lock)
+    cdef int failure = hold(pool, <Block*>block, offset, nbytes, mode, error)
+    unlock(&pool.lock)
+    return failure
+
+
+cdef void unpin(void* handle, size_t offset, size_t nbytes) noexcept nogil:
+    cdef Block* block = <Block*>handle
+    cdef Pool* pool = owner(block)
+    lock(&pool.lock)
+    let_go(pool, block, offset, nbytes)
+    if block.pins == 0 and block.flags & DOOMED:
+        discard(pool, block)
+    unlock_or_destroy(pool)
+
+
+cdef void trim(void* handle) noexcept nogil:
+    cdef Pool* pool = <Pool*>handle
+    cdef vram_error ignored  # the data stays in RAM, and the next pin that needs room reports the fault
+    lock(&pool.lock)
+    if pool.pager.resident > pool.pager.limit and not pool.forked:
+        _pager.trim(&pool.pager, &ignored)
+    unlock(&pool.lock)
+
+
+cdef void empty_cache(void* handle) noexcept nogil:
+    cdef Pool* pool = <Pool*>handle
+    cdef Arena** link = &pool.arenas
+    cdef Arena* arena
+    lock(&pool.lock)
+    _pager.empty_cache(&pool.pager)
+    while link[0] != NULL:
+        arena = link[0]
+        pool.stats.reserved -= _arena.unreserve_free_frames(arena)
+        if arena.first.free and arena.first.next == NULL:
+            link[0] = arena.next
+            _blocks.remove_segment(arena.heap, arena.first)
+            _arena.destroy(arena)
+        else:
+            link = &arena.next
+    if pool.references == pool.retains:
+        _blocks.clear(&pool.heaps[0])
+        _blocks.clear(&pool.heaps[1])
+    unlock(&pool.lock)
+
+
+cdef void read_stats(void* handle, vram_stats* stats) noexcept nogil:
+    cdef Pool* pool = <Pool*>handle
+    lock(&pool.lock)
+    stats[0] = pool.stats
+    stats.resident = pool.pager.resident << pool.frame_shift
+    stats.peak_resident = pool.pager.peak_resident << pool.frame_shift
+    stats.spilled = pool.pager.spilled << pool.frame_shift
+    stats.bytes_read, stats.bytes_written = pool.pager.bytes_read, pool.pager.bytes_written
+    unlock(&pool.lock)
+
+
+cdef void reset_peaks(void* handle) noexcept nogil:
+    cdef Pool* pool = <Pool*>handle
+    lock(&pool.lock)
+    pool.stats.peak_allocated, pool.stats.peak_blocks = pool.stats.allocated, pool.stats.blocks
+    pool.stats.peak_reserved, pool.pager.peak_resident = pool.stats.reserved, pool.pager.resident
+    unlock(&pool.lock)
+
+
+cdef void reset_totals(void* handle) noexcept nogil:
+    cdef Pool* pool = <Pool*>handle
+    lock(&pool.lock)
+    pool.stats.total_allocated, pool.stats.total_blocks = pool.stats.allocated, pool.stats.blocks
+    pool.stats.total_reserved, pool.stats.out_of_memory_errors = pool.stats.reserved, 0
+    unlock(&pool.lock)
+
+
+cdef vram_api* api() noexcept nogil:
+    return &table
+
+
+table.retain, table.release = retain, release
+table.allocate, table.allocate_scratch, table.adopt = allocate, allocate_scratch, adopt
+table.free, table.check_room = free_block, check_room
+table.address, table.pool_of = address, pool_of
+table.pin, table.unpin, table.trim = pin, unpin, trim
+table.empty_cache, table.stats = empty_cache, read_stats
+table.reset_peaks, table.reset_totals = reset_peaks, reset_totals
+
+_os.pthread_mutex_init(&pools_lock, NULL)
+_os.pthread_atfork(before_fork, after_fork, after_fork_in_child)
