@@ -1,0 +1,34 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
+ROOT = Path(__file__).parent.parent
+
+
+def python(source, *, env=None, check=True, timeout=600):
+    """Run a script in a fresh interpreter. It can import this module."""
+    result = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(source)],
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        cwd=ROOT,
+        env={**os.environ, **(env or {})},
+    )
+    if check:
+        assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def process_memory(field="VmRSS"):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * KiB for line in lines if line.startswith(f"{field}:"))
+
+
+def spill_files(folder):
+    """This process's open files in `folder`, which have no names there."""
+    links = [link for link in Path("/proc/self/fd").iterdir() if link.is_symlink()]
+    return [link for link in links if os.readlink(link).startswith(f"{folder}/")]

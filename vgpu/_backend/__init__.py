@@ -1,0 +1,35 @@
+"""Everything that needs torch: installs the bridge as the device type "vgpu"."""
+
+import threading
+
+import torch
+
+from vgpu._backend import autograd, composites, device_module, pools, routes
+from vgpu.bridge._library import library
+from vram import _handles
+
+_lock = threading.Lock()
+_installed = False
+
+
+def install() -> None:
+    global _installed
+    with _lock:
+        if _installed:
+            return
+        taken_by = torch._C._get_privateuse1_backend_name()
+        if taken_by != "privateuseone":
+            raise RuntimeError(
+                f"torch has one slot for an outside device, and {taken_by!r} has taken it. Use vgpu in a process that "
+                "does not load that backend (TORCH_DEVICE_BACKEND_AUTOLOAD=0 stops torch from loading it by itself)."
+            )
+        bridge = library()  # what may fail comes before what cannot be undone
+        torch.utils.rename_privateuse1_backend(pools.NAME)
+        bridge.vgpu_install(_handles.API_ADDRESS)
+        torch._register_device_module(pools.NAME, device_module)
+        torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+        composites.install()
+        routes.install()
+        autograd.install()
+        pools.add_device()
+        _installed = True

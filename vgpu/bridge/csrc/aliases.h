@@ -1,0 +1,89 @@
+// Lends device tensors to a CPU kernel as CPU tensors over the same bytes, and takes its results back.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/flat_hash_map.h>
+
+#include <vector>
+
+#include "memory.h"
+
+namespace vgpu {
+
+enum class Access : uint8_t {
+  read,
+  write,
+  out,  // written, and resized first if it has the wrong size
+};
+
+// One op's loans. An object is used again and again, so that a small op allocates nothing here.
+class Aliases {
+ public:
+  Aliases();
+  ~Aliases();
+
+  void begin(void* pool, c10::DeviceIndex index);
+  // The CPU alias of a device tensor, whose bytes stay pinned until `end`.
+  at::Tensor lend(const at::Tensor& tensor, Access access);
+  // Passes on what the kernel did to the aliases' sizes and storages.
+  void write_back();
+  // The device tensor for a result. It copies only what it cannot take over.
+  at::Tensor adopt(at::Tensor result);
+  void end() noexcept;
+
+  size_t pinned_bytes() const { return pinned_bytes_; }
+
+ private:
+  struct Alias;
+
+  // A CPU storage over a device storage. One for each, so that kernels see which operands overlap.
+  struct Twin {
+    c10::intrusive_ptr<c10::StorageImpl> host, device;
+    const void* data = nullptr;  // as it was lent
+    size_t first_written = 0;
+  };
+
+  // A sparse or nested tensor and its stand-in. See layouts.cpp.
+  struct Compound {
+    at::Tensor device, host;
+    Access access;
+    std::vector<at::Tensor> members;  // of `device`, as they were lent
+  };
+
+  // Positions by address: a scan for the usual few, a hash table for long lists.
+  class Index {
+   public:
+    int find(const void* key) const;
+    void push(const void* key);
+    int size() const { return keys_.size(); }
+    void clear();
+
+   private:
+    static constexpr size_t kScanned = 16;
+    std::vector<const void*> keys_;
+    ska::flat_hash_map<const void*, int> rest_;
+  };
+
+  // Pins bytes `begin` to `end` of a storage, and returns its twin.
+  c10::Storage lend_bytes(c10::StorageImpl& storage, size_t begin, size_t end, Access access);
+  c10::Storage adopt_storage(const c10::Storage& storage);
+  void write_back(Twin& twin);
+  Twin* find_twin(const c10::StorageImpl* host);
+
+  at::Tensor lend_compound(const at::Tensor& tensor, Access access);
+  at::Tensor adopt_compound(at::Tensor result);
+  void write_back(const Compound& compound);
+
+  void* pool_ = nullptr;
+  c10::DeviceIndex index_ = 0;
+  size_t pinned_bytes_ = 0;
+  // The first entries of `aliases_` and `twins_` are in use, one for each key of their index.
+  std::vector<c10::intrusive_ptr<Alias>> aliases_;
+  std::vector<Twin> twins_;
+  Index lent_tensors_, lent_storages_;
+  std::vector<Compound> compounds_;
+  std::vector<Pin> pins_;
+  std::vector<PoolRef> other_pools_;
+};
+
+}  // namespace vgpu

@@ -1,0 +1,58 @@
+// Which devices exist, which one is current, and which pool a new tensor goes to.
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <mutex>
+
+#include "pool.h"
+
+namespace vgpu {
+
+constexpr c10::DeviceType kDevice = c10::DeviceType::PrivateUse1;
+constexpr c10::DeviceIndex kMaxDevices = 16;
+
+// Guards the bridge's process-wide tables. It is held across fork, so a child never finds it locked.
+inline std::mutex tables_mutex;
+
+c10::DeviceIndex device_count();
+// The index itself, or the current one for -1. Raises if there is no such device.
+c10::DeviceIndex resolve(c10::DeviceIndex index);
+// Makes `pool` the newest pool of a device, which is an existing one or the next.
+void bind(c10::DeviceIndex index, void* pool);
+PoolRef newest_pool(c10::DeviceIndex index);
+// The pool for a new tensor on the device: that of this thread's placement, or else the newest.
+PoolRef pool_for(c10::DeviceIndex index);
+
+struct Placement {
+  void* pool = nullptr;  // kept alive by whoever set it
+  c10::DeviceIndex index = -1;
+  bool forced = false;  // by a facade, which outranks the operands
+};
+
+struct ThreadState {
+  c10::DeviceIndex device = 0;
+  Placement placement;
+};
+
+inline thread_local ThreadState this_thread;
+
+// For the length of an op, its device is current and new tensors go to the pool of its first operand.
+class OpScope {
+ public:
+  OpScope(c10::DeviceIndex index, void* operand_pool) : state_(this_thread), outer_(state_) {
+    state_.device = index;
+    if (operand_pool && !state_.placement.forced) state_.placement = {operand_pool, index};
+  }
+  OpScope(const OpScope&) = delete;
+  ~OpScope() { state_ = outer_; }
+
+  // Null if nothing names a pool for this device.
+  void* pool() const { return state_.placement.index == state_.device ? state_.placement.pool : nullptr; }
+
+ private:
+  ThreadState& state_;
+  const ThreadState outer_;
+};
+
+}  // namespace vgpu

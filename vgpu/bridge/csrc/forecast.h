@@ -1,0 +1,11 @@
+// Tells an output that does not fit from a CPU kernel's temporary, before either is touched.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+namespace vgpu {
+
+// The device memory that an op's results will take, if that can be known without running it.
+std::optional<size_t> forecast_output_bytes(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
+
+}  // namespace vgpu

@@ -1,0 +1,78 @@
+// The current device, streams and events. Every op is done when it returns, so a stream is only a name
+// and an event is only a time.
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <atomic>
+#include <chrono>
+
+#include "devices.h"
+#include "runtime.h"
+
+namespace vgpu {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+thread_local c10::StreamId current_streams[kMaxDevices];
+
+c10::Stream stream_on(c10::Device device, c10::StreamId id) {
+  return c10::Stream(c10::Stream::UNSAFE, c10::Device(kDevice, resolve(device.index())), id);
+}
+
+struct Guard final : c10::impl::DeviceGuardImplInterface {
+  c10::DeviceType type() const override { return kDevice; }
+  c10::DeviceIndex deviceCount() const noexcept override { return device_count(); }
+  c10::DeviceCapability getDeviceCapability(c10::Device) const override {
+    c10::DeviceCapability capability;
+    auto& types = capability.capability_data.supported_scalar_types;
+    types.has_QInt8 = types.has_QUInt8 = types.has_QInt32 = types.has_QUInt4x2 = types.has_QUInt2x4 = 0;
+    return capability;
+  }
+
+  c10::Device getDevice() const override { return {kDevice, this_thread.device}; }
+  void setDevice(c10::Device device) const override { this_thread.device = resolve(device.index()); }
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    if (device.has_index() && device.index() < device_count()) this_thread.device = device.index();
+  }
+  c10::Device exchangeDevice(c10::Device device) const override {
+    return {kDevice, std::exchange(this_thread.device, resolve(device.index()))};
+  }
+  void synchronizeDevice(c10::DeviceIndex index) const override { resolve(index); }
+
+  c10::Stream getStream(c10::Device device) const override {
+    return stream_on(device, current_streams[resolve(device.index())]);
+  }
+  c10::Stream getDefaultStream(c10::Device device) const override { return stream_on(device, 0); }
+  c10::Stream getNewStream(c10::Device device, int) const override {
+    static std::atomic<c10::StreamId> last_id;
+    return stream_on(device, ++last_id);
+  }
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool) const override { return getNewStream(device, 0); }
+  c10::Stream exchangeStream(c10::Stream stream) const override {
+    return stream_on(stream.device(), std::exchange(current_streams[resolve(stream.device_index())], stream.id()));
+  }
+  bool queryStream(const c10::Stream&) const override { return true; }
+  void synchronizeStream(const c10::Stream&) const override {}
+
+  void record(void** event, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {
+    if (!*event) *event = new Clock::time_point;
+    time_of(*event) = Clock::now();
+  }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
+    delete static_cast<Clock::time_point*>(event);
+  }
+  void block(void*, const c10::Stream&) const override {}
+  bool queryEvent(void*) const override { return true; }
+  void synchronizeEvent(void*) const override {}
+  double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
+    return std::chrono::duration<double, std::milli>(time_of(end) - time_of(start)).count();
+  }
+
+  static Clock::time_point& time_of(void* event) { return *static_cast<Clock::time_point*>(event); }
+};
+
+}  // namespace
+
+void install_guard() { c10::impl::DeviceGuardImplRegistrar(kDevice, new Guard); }
+
+}  // namespace vgpu

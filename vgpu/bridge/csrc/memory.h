@@ -1,0 +1,49 @@
+// Device memory: torch storages whose bytes are vram blocks.
+#pragma once
+
+#include <c10/core/StorageImpl.h>
+
+#include "devices.h"
+
+namespace vgpu {
+
+c10::Allocator* device_allocator();
+
+// Every device storage owns a block, even an empty one, so that it knows its pool.
+inline void* block_of(const c10::StorageImpl& storage) {
+  return storage.data_ptr().get_deleter() == vram.free ? storage.data_ptr().get_context() : nullptr;
+}
+
+inline void* pool_of(const c10::StorageImpl& storage) {
+  void* block = block_of(storage);
+  return block ? vram.pool_of(block) : nullptr;
+}
+
+inline c10::DataPtr own_block(void* block, c10::DeviceIndex index) {
+  return {vram.address(block), block, vram.free, c10::Device(kDevice, index)};
+}
+
+c10::DataPtr allocate_in(void* pool, c10::DeviceIndex index, size_t nbytes);
+// A new block that holds a copy of host bytes.
+c10::DataPtr copy_into(void* pool, c10::DeviceIndex index, const void* source, size_t nbytes);
+void resize_storage(c10::StorageImpl& storage, size_t nbytes);
+
+// Holds part of a block in RAM.
+class Pin {
+ public:
+  Pin(void* block, size_t offset, size_t nbytes, int mode) : block_(block), offset_(offset), nbytes_(nbytes) {
+    vram_error error;
+    if (vram.pin(block, offset, nbytes, mode, &error)) raise(error);
+  }
+  Pin(Pin&& other) noexcept
+      : block_(std::exchange(other.block_, nullptr)), offset_(other.offset_), nbytes_(other.nbytes_) {}
+  ~Pin() {
+    if (block_) vram.unpin(block_, offset_, nbytes_);
+  }
+
+ private:
+  void* block_;
+  size_t offset_, nbytes_;
+};
+
+}  // namespace vgpu

@@ -1,0 +1,34 @@
+// While a CPU kernel runs for the device, what it allocates comes from the pool, so that its outputs are
+// born there. Such memory is scratch: it counts against the capacity only once it is adopted as an output.
+#pragma once
+
+#include <c10/core/Allocator.h>
+
+namespace vgpu {
+
+// The op on whose behalf a thread allocates.
+struct ScratchOwner {
+  void* pool = nullptr;
+  // A request is larger than the room left on the device. Is it only a temporary, and so allowed?
+  virtual bool is_temporary(size_t nbytes) = 0;
+
+ protected:
+  ~ScratchOwner() = default;
+};
+
+inline thread_local ScratchOwner* scratch_owner = nullptr;
+
+class ScratchScope {
+ public:
+  explicit ScratchScope(ScratchOwner* owner) : outer_(std::exchange(scratch_owner, owner)) {}
+  ScratchScope(const ScratchScope&) = delete;
+  ~ScratchScope() { scratch_owner = outer_; }
+
+ private:
+  ScratchOwner* const outer_;
+};
+
+// If `data` is scratch, turns it into memory of that device without a copy, and returns true.
+bool adopt_scratch(c10::DataPtr& data, c10::DeviceIndex index);
+
+}  // namespace vgpu
