@@ -1,0 +1,62 @@
+"""Torch workloads. Models have random weights, so nothing is downloaded."""
+
+import torch
+
+from vgpu import VGPUDevice
+
+
+def _device(name):
+    torch.manual_seed(0)
+    return VGPUDevice().device() if name == "vgpu" else torch.device(name)
+
+
+def gpt2(device, layers=12):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    with device:
+        return GPT2LMHeadModel(GPT2Config(n_layer=layers, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0))
+
+
+def tiny_add(device):
+    x, count = torch.randn(2, 3, device=_device(device)), 20_000
+
+    def step():
+        for _ in range(count):
+            x + x
+
+    return step, count
+
+
+def decode(device):
+    device, count = _device(device), 16
+    model, prompt = gpt2(device).eval(), torch.randint(50_000, (1, 8), device=device)
+
+    @torch.no_grad()
+    def step():
+        tokens, cache = prompt, None
+        for _ in range(count):
+            output = model(tokens, past_key_values=cache, use_cache=True)
+            tokens, cache = output.logits[:, -1:].argmax(-1), output.past_key_values
+
+    return step, count
+
+
+def training(device, layers):
+    device = _device(device)
+    model, tokens = gpt2(device, layers), torch.randint(50_000, (4, 128), device=device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+
+    def step():
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step, 1
+
+
+def resnet50(device):
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    with _device(device):
+        model, images = ResNetForImageClassification(ResNetConfig()).eval(), torch.randn(8, 3, 224, 224)
+    return torch.no_grad()(lambda: model(images)), 1

@@ -1,0 +1,52 @@
+"""Runs one contestant in a process of its own, a round at a time, so that rounds can be interleaved.
+
+A workload is a function that sets up and returns `(step, units)`: what to time, and how many units a call does.
+"""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+
+class Worker:
+    def __init__(self, workload, *arguments, preload=None):
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", __name__, workload, json.dumps(arguments)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            cwd=Path(__file__).parent.parent,
+            env={**os.environ, "LD_PRELOAD": preload or ""},
+        )
+        self.seconds = []
+        self.peak_memory = 0
+
+    def round(self):
+        print(file=self._process.stdin, flush=True)
+        answer = self._process.stdout.readline()
+        assert answer, f"the worker exited with status {self._process.wait()}"
+        seconds, self.peak_memory = json.loads(answer)
+        self.seconds.append(seconds)
+
+    def close(self):
+        self._process.communicate()
+
+
+def serve(workload, arguments):
+    answers, sys.stdout = sys.stdout, sys.stderr
+    module, _, function = workload.partition(":")
+    step, units = getattr(importlib.import_module(f"benchmarks.{module}"), function)(*json.loads(arguments))
+    for _ in sys.stdin:
+        start = time.perf_counter()
+        step()
+        seconds = (time.perf_counter() - start) / units
+        status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+        print(json.dumps([seconds, int(status["VmHWM"].split()[0]) * 1024]), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])
