@@ -7,10 +7,10 @@ typedef struct {
 } event;
 
 /* With no pool, uses malloc. Returns 0, or -1 if an allocation failed. */
-int replay(const vram_api *api, void *pool, const event *events, size_t count, void **slots, int repeats) {
+int replay(const vram_api* api, void* pool, const event* events, size_t count, void** slots, int repeats) {
   vram_error error;
   while (repeats--) {
-    for (const event *e = events; e < events + count; ++e) {
+    for (const event* e = events; e < events + count; ++e) {
       if (e->nbytes) {
         slots[e->slot] = pool ? api->allocate(pool, e->nbytes, &error) : malloc(e->nbytes);
         if (!slots[e->slot]) return -1;

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 
 def init_vgpu_backend() -> bool:
     """Make "vgpu" a torch device, building the bridge if need be. Safe to call again. Returns True."""
+    from vgpu.bridge._build import find_torch
+
+    find_torch()  # an unsupported torch gets its own message before the backend trips over it
     from vgpu._backend import install
 
     install()

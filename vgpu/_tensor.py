@@ -56,7 +56,7 @@ class VGPUTensor(metaclass=_OnDevice):
         from vgpu._backend import pools
 
         if isinstance(device, VGPUDevice):
-            device, vram = device.device(), vram or device.vram
+            vram, device = vram or device.vram, device.device()
         target = pools.device_for(vram, data) if device is None else pools.parse_device(device)
         with pools.using(vram, target.index):
             if isinstance(data, torch.Tensor):

@@ -35,8 +35,9 @@ cdef extern from "vram.h" nogil:
         int (*check_room)(void*, size_t, vram_error*) noexcept nogil
         char* (*address)(void*) noexcept nogil
         void* (*pool_of)(void*) noexcept nogil
+        void* (*find_block)(const char*, size_t) noexcept nogil
         int (*pin)(void*, size_t, size_t, int, vram_error*) noexcept nogil
-        void (*unpin)(void*, size_t, size_t) noexcept nogil
+        void (*unpin)(void*, size_t, size_t, int) noexcept nogil
         void (*trim)(void*) noexcept nogil
         void (*empty_cache)(void*) noexcept nogil
         void (*stats)(void*, vram_stats*) noexcept nogil

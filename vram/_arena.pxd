@@ -47,5 +47,6 @@ cdef inline size_t frame_at(Arena* arena, char* address) noexcept nogil:
 
 cdef int create(size_t frame_count, unsigned frame_shift, Arena** result) noexcept nogil
 cdef void destroy(Arena* arena) noexcept nogil
+cdef Block* live_block(Arena* arena, const char* address, size_t nbytes) noexcept nogil
 cdef size_t reserve_frames(Arena* arena, char* address, size_t nbytes) noexcept nogil
 cdef size_t unreserve_free_frames(Arena* arena) noexcept nogil

@@ -45,6 +45,16 @@ cdef void destroy(Arena* arena) noexcept nogil:
     free(arena)
 
 
+cdef Block* live_block(Arena* arena, const char* address, size_t nbytes) noexcept nogil:
+    """The one that has all of these bytes, or NULL."""
+    if frame_at(arena, <char*>address) >= arena.frame_count:
+        return NULL
+    cdef Block* block = arena.first
+    while block.address + block.size <= address:
+        block = block.next
+    return NULL if block.free or address + nbytes > block.address + block.size else block
+
+
 cdef size_t reserve_frames(Arena* arena, char* address, size_t nbytes) noexcept nogil:
     """Mark the frames under a new block. Returns the bytes that were not reserved before."""
     cdef size_t prefix = arena.reserved_prefix >> arena.frame_shift, added = 0, i

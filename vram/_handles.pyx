@@ -136,6 +136,5 @@ cdef class Window:
     def __releasebuffer__(self, Py_buffer* buffer):
         cdef void* block = self.block.block
         with nogil:
-            api.unpin(block, self.offset, self.nbytes)
-            api.trim(api.pool_of(block))
+            api.unpin(block, self.offset, self.nbytes, True)
         self.block.views -= 1

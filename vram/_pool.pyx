@@ -234,6 +234,12 @@ cdef void let_go(Pool* pool, Block* block, size_t offset, size_t nbytes) noexcep
     block.pins -= 1
 
 
+cdef inline void return_to_budget(Pool* pool) noexcept nogil:
+    cdef vram_error ignored  # the data stays in RAM, and the next pin that needs room reports the fault
+    if pool.pager.resident > pool.pager.limit and not pool.forked:
+        _pager.trim(&pool.pager, &ignored)
+
+
 # The C interface
 
 cdef void* allocate(void* handle, size_t nbytes, vram_error* error) noexcept nogil:
@@ -314,6 +320,23 @@ cdef void* pool_of(void* block) noexcept nogil:
     return owner(<Block*>block)
 
 
+cdef void* find_block(const char* start, size_t nbytes) noexcept nogil:
+    cdef Block* block = NULL
+    cdef Arena* arena
+    lock(&pools_lock)
+    cdef Pool* pool = pools
+    while pool != NULL and block == NULL:
+        lock(&pool.lock)
+        arena = pool.arenas
+        while arena != NULL and block == NULL:
+            block = _arena.live_block(arena, start, nbytes)
+            arena = arena.next
+        unlock(&pool.lock)
+        pool = pool.next
+    unlock(&pools_lock)
+    return block
+
+
 cdef int pin(void* block, size_t offset, size_t nbytes, int mode, vram_error* error) noexcept nogil:
     cdef Pool* pool = owner(<Block*>block)
     lock(&pool.lock)
@@ -322,22 +345,22 @@ cdef int pin(void* block, size_t offset, size_t nbytes, int mode, vram_error* er
     return failure
 
 
-cdef void unpin(void* handle, size_t offset, size_t nbytes) noexcept nogil:
+cdef void unpin(void* handle, size_t offset, size_t nbytes, int then_trim) noexcept nogil:
     cdef Block* block = <Block*>handle
     cdef Pool* pool = owner(block)
     lock(&pool.lock)
     let_go(pool, block, offset, nbytes)
     if block.pins == 0 and block.flags & DOOMED:
         discard(pool, block)
+    if then_trim:
+        return_to_budget(pool)
     unlock_or_destroy(pool)
 
 
 cdef void trim(void* handle) noexcept nogil:
     cdef Pool* pool = <Pool*>handle
-    cdef vram_error ignored  # the data stays in RAM, and the next pin that needs room reports the fault
     lock(&pool.lock)
-    if pool.pager.resident > pool.pager.limit and not pool.forked:
-        _pager.trim(&pool.pager, &ignored)
+    return_to_budget(pool)
     unlock(&pool.lock)
 
 
@@ -396,7 +419,7 @@ cdef vram_api* api() noexcept nogil:
 table.retain, table.release = retain, release
 table.allocate, table.allocate_scratch, table.adopt = allocate, allocate_scratch, adopt
 table.free, table.check_room = free_block, check_room
-table.address, table.pool_of = address, pool_of
+table.address, table.pool_of, table.find_block = address, pool_of, find_block
 table.pin, table.unpin, table.trim = pin, unpin, trim
 table.empty_cache, table.stats = empty_cache, read_stats
 table.reset_peaks, table.reset_totals = reset_peaks, reset_totals

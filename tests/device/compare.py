@@ -1,6 +1,7 @@
 """Moves test inputs to the device as they are laid out, and compares results bit for bit."""
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_leaves, tree_map
 
 
@@ -17,11 +18,13 @@ def same_layout_on(device, tensor):
 
 def copy_to(device, tree):
     def move(leaf):
+        if isinstance(leaf, PackedSequence):
+            return leaf.to(device)._replace(data=same_layout_on(device, leaf.data))
         if isinstance(leaf, torch.Tensor):
             return same_layout_on(device, leaf)
         return device if isinstance(leaf, str | torch.device) and str(leaf) == "cpu" else leaf
 
-    return tree_map(move, tree, is_leaf=lambda node: isinstance(node, torch.Size))
+    return tree_map(move, tree, is_leaf=lambda node: isinstance(node, torch.Size | PackedSequence))
 
 
 def tensors(tree):
@@ -49,9 +52,10 @@ def bits(tensor):
 def assert_identical(actual, expected):
     for got, wanted in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         if not isinstance(wanted, torch.Tensor):
+            assert not isinstance(got, torch.Tensor)
             assert got == wanted or (got != got and wanted != wanted)
             continue
         assert (got.shape, got.dtype, got.layout) == (wanted.shape, wanted.dtype, wanted.layout)
         if wanted.numel() and not torch.equal(bits(got), bits(wanted)):
-            torch.testing.assert_close(got.cpu(), wanted, rtol=0, atol=0, equal_nan=True)  # says where
+            torch.testing.assert_close(got.cpu(), wanted.cpu(), rtol=0, atol=0, equal_nan=True)  # says where
             raise AssertionError("equal values, but zeros or NaNs of another sign")

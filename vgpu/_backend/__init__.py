@@ -3,8 +3,9 @@
 import threading
 
 import torch
+from torch.utils import backend_registration
 
-from vgpu._backend import autograd, composites, device_module, pools, routes
+from vgpu._backend import autograd, composites, device_module, hub_kernels, optimizers, pools, routes
 from vgpu.bridge._library import library
 from vram import _handles
 
@@ -24,12 +25,14 @@ def install() -> None:
                 "does not load that backend (TORCH_DEVICE_BACKEND_AUTOLOAD=0 stops torch from loading it by itself)."
             )
         bridge = library()  # what may fail comes before what cannot be undone
-        torch.utils.rename_privateuse1_backend(pools.NAME)
+        backend_registration.rename_privateuse1_backend(pools.NAME)
         bridge.vgpu_install(_handles.API_ADDRESS)
         torch._register_device_module(pools.NAME, device_module)
-        torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+        backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
         composites.install()
         routes.install()
         autograd.install()
+        optimizers.install()
+        hub_kernels.install()
         pools.add_device()
         _installed = True

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import torch
 from torch import Event, Stream
+from torch.accelerator import current_device_index as current_device
 from torch.accelerator import (
     current_stream,
-    device_count,
     empty_cache,
     max_memory_allocated,
     max_memory_reserved,
@@ -18,7 +18,6 @@ from torch.accelerator import (
     set_stream,
     synchronize,
 )
-from torch.accelerator import current_device_index as current_device
 from torch.accelerator import get_memory_info as mem_get_info
 
 from vgpu._backend import pools as _pools
@@ -63,6 +62,12 @@ _Device = torch.device | str | int | None
 
 default_generators = _pools.default_generators
 
+_initialized = True  # without it, activation checkpointing would not replay the device's random numbers
+
+
+def device_count() -> int:
+    return len(default_generators)
+
 
 def is_available() -> bool:
     return True
@@ -101,12 +106,12 @@ def stream(stream: Stream | None) -> Stream:
     return current_stream() if stream is None else stream
 
 
-def _generator(device: _Device = None) -> torch.Generator:
+def _get_generator(device: _Device = None) -> torch.Generator:
     return default_generators[_pools.parse_device(device).index]
 
 
 def manual_seed(seed: int) -> None:
-    _generator().manual_seed(int(seed))
+    _get_generator().manual_seed(int(seed))
 
 
 def manual_seed_all(seed: int) -> None:
@@ -116,19 +121,19 @@ def manual_seed_all(seed: int) -> None:
 
 
 def seed() -> None:
-    _generator().seed()
+    _get_generator().seed()
 
 
 def seed_all() -> None:
-    manual_seed_all(_generator().seed())
+    manual_seed_all(_get_generator().seed())
 
 
 def initial_seed() -> int:
-    return _generator().initial_seed()
+    return _get_generator().initial_seed()
 
 
 def get_rng_state(device: _Device = None) -> torch.Tensor:
-    return _generator(device).get_state()
+    return _get_generator(device).get_state()
 
 
 def get_rng_state_all() -> list[torch.Tensor]:
@@ -136,7 +141,7 @@ def get_rng_state_all() -> list[torch.Tensor]:
 
 
 def set_rng_state(new_state: torch.Tensor, device: _Device = None) -> None:
-    _generator(device).set_state(new_state)
+    _get_generator(device).set_state(new_state)
 
 
 def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:

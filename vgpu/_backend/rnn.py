@@ -85,7 +85,7 @@ def _join(states: Sequence[_State], join: Callable[[list[Tensor]], Tensor]) -> _
 
 
 def _suits_onednn(cell: _Cell, input: Tensor, weights: _Weights) -> bool:
-    usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled  # type: ignore[attr-defined]
+    usable = bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
     return (
         usable and cell is _lstm and weights.projection is None and input.dtype == torch.float32 and input.numel() > 0
     )

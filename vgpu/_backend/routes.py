@@ -18,10 +18,13 @@ _HOST_COMPOSITES = {
     "_grid_sampler_2d_cpu_fallback",
     "_grid_sampler_2d_cpu_fallback_backward",
     "_nnpack_spatial_convolution",
+    "conj_physical_",
     "convolution",
     "convolution_backward",
     "copy_",
+    "kaiser_window",
     "mkldnn_convolution",
+    "mode.values",
 }
 
 # These have a CPU kernel, which must see the device tensors.

@@ -1,5 +1,6 @@
 """Finds the bridge that matches the installed torch, or builds it. Never imports torch."""
 
+import functools
 import hashlib
 import importlib.util
 import os
@@ -26,23 +27,21 @@ _SOURCES = Path(__file__).parent / "csrc"
 _VRAM_HEADER = Path(vram.__file__).parent / "vram.h"
 
 # Reading torch's headers is most of the work, so the sources are compiled as two units, side by side.
+# The first has the path of every op, so that the compiler can inline along it.
 _UNITS = (
-    (
-        "devices",
-        "guard",
-        "generator",
-        "pinned",
-        "hooks",
-        "memory",
-        "scratch",
-        "aliases",
-        "layouts",
-        "forecast",
-        "kernel",
-    ),
-    ("native", "autocast", "exports"),
+    ("devices", "memory", "scratch", "aliases", "host_call", "kernel"),
+    ("guard", "generator", "pinned", "hooks", "layouts", "forecast", "native", "autocast", "exports"),
 )
-_COMPILE_FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-DAT_PER_OPERATOR_HEADERS", "-w")
+_COMPILE_FLAGS = (
+    "-std=c++20",
+    "-O2",
+    "-DNDEBUG",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-fno-plt",
+    "-DAT_PER_OPERATOR_HEADERS",
+    "-w",
+)
 
 
 class BridgeError(RuntimeError):
@@ -55,6 +54,7 @@ class Torch(NamedTuple):
     build: str  # differs between any two builds of a version
 
 
+@functools.cache
 def find_torch() -> Torch:
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
@@ -98,6 +98,7 @@ def find_or_build(folder: Path | None = None) -> Path:
     compiler = find_compiler()
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
+        print(f"vgpu: building the bridge for torch {torch.version}, once, in {library.parent} ...", file=sys.stderr)
         with FileLock(library.with_suffix(".lock")):  # released by the system if its holder dies
             if not is_whole(library):
                 _build(compiler, torch, library)
@@ -130,7 +131,6 @@ def find_compiler() -> list[str]:
 
 
 def _build(compiler: list[str], torch: Torch, library: Path) -> None:
-    print(f"vgpu: building the bridge for torch {torch.version}, once, into {library.parent} ...", file=sys.stderr)
     started = time.monotonic()
     for leftover in library.parent.glob(f"{library.stem}.build-*"):  # from a build that was killed
         shutil.rmtree(leftover, ignore_errors=True)

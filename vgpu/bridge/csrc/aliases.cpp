@@ -12,8 +12,8 @@ namespace {
 using c10::DispatchKey;
 using c10::DispatchKeySet;
 
-constexpr DispatchKeySet kHostKeys(
-    {DispatchKey::CPU, DispatchKey::AutogradCPU, DispatchKey::ADInplaceOrView, DispatchKey::AutocastCPU});
+constexpr DispatchKeySet kHostKeys({DispatchKey::CPU, DispatchKey::AutogradCPU, DispatchKey::ADInplaceOrView,
+                                    DispatchKey::AutocastCPU});
 constexpr DispatchKeySet kValueKeys({DispatchKey::Conjugate, DispatchKey::Negative, DispatchKey::ZeroTensor});
 
 // The bytes of its storage that a tensor can reach.
@@ -21,12 +21,16 @@ struct Extent {
   size_t begin = 0, end = 0;
 
   explicit Extent(const c10::TensorImpl& tensor) {
-    if (tensor.numel() == 0) return;
-    size_t elements = 1;
-    const auto sizes = tensor.sizes(), strides = tensor.strides();
-    for (size_t dim = 0; dim < sizes.size(); ++dim) elements += (sizes[dim] - 1) * strides[dim];
-    begin = tensor.storage_offset() * tensor.itemsize();
-    end = begin + elements * tensor.itemsize();
+    size_t elements = tensor.numel();
+    if (elements == 0) return;
+    if (!tensor.is_non_overlapping_and_dense()) {
+      elements = 1;
+      const auto sizes = tensor.sizes(), strides = tensor.strides();
+      for (size_t dim = 0; dim < sizes.size(); ++dim) elements += (sizes[dim] - 1) * strides[dim];
+    }
+    const size_t itemsize = tensor.dtype().itemsize();
+    begin = tensor.storage_offset() * itemsize;
+    end = begin + elements * itemsize;
   }
 };
 
@@ -69,9 +73,15 @@ struct Aliases::Alias final : c10::TensorImpl {
   }
 
   bool was_changed() const {
-    return storage_.unsafeGetStorageImpl() != lent_storage || storage_offset_ != original->storage_offset() ||
-           sizes_and_strides_.sizes_arrayref() != original->sizes() ||
-           sizes_and_strides_.strides_arrayref() != original->strides();
+    if (storage_.unsafeGetStorageImpl() != lent_storage || storage_offset_ != original->storage_offset()) return true;
+    if (is_conj() != original->is_conj() || is_neg() != original->is_neg()) return true;  // as lu_solve's `out`
+    const auto sizes = original->sizes(), strides = original->strides();
+    if (sizes.size() != sizes_and_strides_.size()) return true;
+    for (size_t dim = 0; dim < sizes.size(); ++dim) {
+      if (sizes[dim] != sizes_and_strides_.size_at_unchecked(dim)) return true;
+      if (strides[dim] != sizes_and_strides_.stride_at_unchecked(dim)) return true;
+    }
+    return false;
   }
 
   void detach_storage() { storage_ = {}; }
@@ -114,13 +124,11 @@ c10::Storage Aliases::lend_bytes(c10::StorageImpl& storage, size_t begin, size_t
   int position = lent_storages_.find(&storage);
   // A twin ends where the pins do, so an `out` that outgrows them gets new memory. Where it might grow
   // into unpinned bytes below that end, or is empty and so sure to grow, pin everything.
-  if ((access == Access::out && position >= 0) || (access != Access::read && begin == end)) begin = 0, end = storage.nbytes();
+  if ((access == Access::out && position >= 0) || (access != Access::read && begin == end))
+    begin = 0, end = storage.nbytes();
   if (begin != end) {
-    void* block = block_of(storage);
-    TORCH_CHECK_NOT_IMPLEMENTED(block, "this tensor's storage is a slice or a raw pointer, which vgpu does not support");
-    pins_.emplace_back(block, begin, end - begin, access == Access::read ? VRAM_READ : VRAM_WRITE);
+    pins_.push_back(pin_storage(storage, begin, end, access == Access::read ? VRAM_READ : VRAM_WRITE));
     pinned_bytes_ += end - begin;
-    if (void* pool = vram.pool_of(block); pool != pool_) other_pools_.emplace_back(pool);
   }
   if (position < 0) {
     position = lent_storages_.size();
@@ -130,7 +138,7 @@ c10::Storage Aliases::lend_bytes(c10::StorageImpl& storage, size_t begin, size_t
       twin.host = c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(), 0, c10::DataPtr(),
                                                         c10::GetCPUAllocator(), /*resizable=*/true);
     }
-    twin.device = c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage);
+    twin.device = &storage;
     twin.first_written = SIZE_MAX;
     twin.data = storage.data();
     twin.host->set_data_ptr_noswap({const_cast<void*>(twin.data), c10::kCPU});
@@ -176,7 +184,7 @@ void Aliases::write_back(Twin& twin) {
   const size_t nbytes = twin.host->nbytes();
   if (nbytes <= twin.device->nbytes()) {  // it outgrew its pins, but not the storage
     const size_t first = twin.first_written < nbytes ? twin.first_written : 0;
-    pins_.emplace_back(block_of(*twin.device), first, nbytes - first, VRAM_WRITE);
+    pins_.push_back(pin_storage(*twin.device, first, nbytes, VRAM_WRITE));
     std::memcpy(static_cast<char*>(twin.device->mutable_data()) + first,
                 static_cast<const char*>(twin.host->data()) + first, nbytes - first);
     return;
@@ -194,15 +202,18 @@ void Aliases::write_back() {
   for (int i = 0; i < lent_tensors_.size(); ++i) {
     Alias& alias = *aliases_[i];
     if (!alias.was_changed()) continue;
+    replaced_storages_.push_back(alias.original->storage());
     alias.original->set_storage_keep_dtype(adopt_storage(alias.storage()));
     alias.original->set_sizes_and_strides(alias.sizes(), alias.strides(), alias.storage_offset());
+    alias.original->_set_conj(alias.is_conj());
+    alias.original->_set_neg(alias.is_neg());
   }
   for (const Compound& compound : compounds_) write_back(compound);
 }
 
 c10::Storage Aliases::adopt_storage(const c10::Storage& storage) {
   c10::StorageImpl& host = *storage.unsafeGetStorageImpl();
-  if (Twin* twin = find_twin(&host)) return c10::Storage(twin->device);
+  if (Twin* twin = find_twin(&host)) return twin->share_device();
   if (storage.use_count() == 1 && adopt_scratch(host._mutable_data_ptr_no_checks(), index_)) {
     host.set_allocator(device_allocator());
     return storage;
@@ -214,14 +225,14 @@ at::Tensor Aliases::adopt(at::Tensor result) {
   if (!result.defined() || !result.is_cpu()) return result;
   if (!is_strided(result)) return adopt_compound(std::move(result));
   c10::TensorImpl& impl = *result.unsafeGetTensorImpl();
-  if (typeid(impl) == typeid(Alias) && static_cast<Alias&>(impl).original) {
+  if (result.use_count() > 1 && typeid(impl) == typeid(Alias) && static_cast<Alias&>(impl).original) {
     return share(static_cast<Alias&>(impl).original);
   }
   if (impl._is_zerotensor()) return device_tensor(device_storage(allocate_in(pool_, index_, 0), 0), impl, 0);
   const c10::Storage& storage = impl.storage();
   const Extent extent(impl);
   const size_t nbytes = extent.end - extent.begin;
-  if (nbytes != storage.nbytes() && !find_twin(storage.unsafeGetStorageImpl())) {
+  if (C10_UNLIKELY(nbytes != storage.nbytes()) && !find_twin(storage.unsafeGetStorageImpl())) {
     // A part of a larger temporary, which a card would not keep.
     const char* source = static_cast<const char*>(storage.data()) + extent.begin;
     return device_tensor(device_storage(copy_into(pool_, index_, source, nbytes), nbytes), impl, 0);
@@ -252,19 +263,19 @@ void Aliases::end() noexcept {
     } else {  // the kernel kept an alias, which from now on keeps the device storage alive
       if (void* data = twin.host->mutable_data(); data == twin.device->data()) {
         const auto release = [](void* held) { delete static_cast<c10::Storage*>(held); };
-        twin.host->set_data_ptr_noswap({data, new c10::Storage(twin.device), release, c10::kCPU});
+        twin.host->set_data_ptr_noswap({data, new c10::Storage(twin.share_device()), release, c10::kCPU});
       }
       twin.host.reset();
     }
-    twin.device.reset();
   }
   compounds_.clear();
   lent_tensors_.clear();
   lent_storages_.clear();
+  replaced_storages_.clear();
+  // Evict only once all the operands are candidates.
+  if (pins_.empty() || pins_.back().pool() != pool_) vram.trim(pool_);
+  for (Pin& pin : pins_) pin.release(/*trim=*/&pin == &pins_.back() || pin.pool() != pool_);
   pins_.clear();
-  vram.trim(pool_);
-  for (const PoolRef& pool : other_pools_) vram.trim(pool.get());
-  other_pools_.clear();
 }
 
 }  // namespace vgpu

@@ -38,9 +38,12 @@ class Aliases {
 
   // A CPU storage over a device storage. One for each, so that kernels see which operands overlap.
   struct Twin {
-    c10::intrusive_ptr<c10::StorageImpl> host, device;
+    c10::intrusive_ptr<c10::StorageImpl> host;
+    c10::StorageImpl* device = nullptr;
     const void* data = nullptr;  // as it was lent
     size_t first_written = 0;
+
+    c10::Storage share_device() const { return c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(device); }
   };
 
   // A sparse or nested tensor and its stand-in. See layouts.cpp.
@@ -83,7 +86,7 @@ class Aliases {
   Index lent_tensors_, lent_storages_;
   std::vector<Compound> compounds_;
   std::vector<Pin> pins_;
-  std::vector<PoolRef> other_pools_;
+  std::vector<c10::Storage> replaced_storages_;  // their twins still point at them
 };
 
 }  // namespace vgpu

@@ -19,7 +19,8 @@ enum class CastTo {
 c10::ScalarType widest_dtype(c10::ArrayRef<c10::IValue> arguments) {
   c10::ScalarType dtype = at::autocast::get_autocast_dtype(kDevice);
   for (const c10::IValue& argument : arguments) {
-    for_each_tensor(argument, [&](const at::Tensor& tensor) { dtype = at::autocast::prioritize(dtype, tensor, kDevice); });
+    for_each_tensor(argument,
+                    [&](const at::Tensor& tensor) { dtype = at::autocast::prioritize(dtype, tensor, kDevice); });
   }
   return dtype;
 }
@@ -34,10 +35,11 @@ void cast_and_call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     if (dtype.isNone() && at::autocast::is_eligible(arguments[0].toTensor(), kDevice)) dtype = c10::kFloat;
   } else {
     const c10::ScalarType dtype = policy == CastTo::float32  ? c10::kFloat
-                                  : policy == CastTo::widest ? widest_dtype({arguments, count})
+                                  : policy == CastTo::widest ? widest_dtype(torch::jit::last(*stack, count))
                                                              : at::autocast::get_autocast_dtype(kDevice);
     for (size_t i = 0; i < count; ++i) {
-      arguments[i] = map_tensors(arguments[i], [&](const at::Tensor& tensor) { return at::autocast::cached_cast(dtype, tensor, kDevice); });
+      arguments[i] = map_tensors(
+          arguments[i], [&](const at::Tensor& tensor) { return at::autocast::cached_cast(dtype, tensor, kDevice); });
     }
   }
   op.callBoxed(stack);
@@ -52,7 +54,8 @@ void refuse_binary_cross_entropy(const c10::OperatorHandle&, torch::jit::Stack*)
 template <CastTo policy>
 void register_policy(std::initializer_list<const char*> names) {
   for (const char* name : names) {
-    library("aten", c10::DispatchKey::AutocastPrivateUse1).impl(name, torch::CppFunction::makeFromBoxedFunction<&cast_and_call<policy>>());
+    library("aten", c10::DispatchKey::AutocastPrivateUse1)
+        .impl(name, torch::CppFunction::makeFromBoxedFunction<&cast_and_call<policy>>());
   }
 }
 
@@ -66,7 +69,8 @@ void register_autocast() {
   register_policy<CastTo::float32_output>({AT_FORALL_FP32_SET_OPT_DTYPE(OP_NAME)});
   register_policy<CastTo::widest>({AT_FORALL_PROMOTE(OP_NAME)});
 #undef OP_NAME
-  library("aten", c10::DispatchKey::AutocastPrivateUse1).impl("binary_cross_entropy", torch::CppFunction::makeFromBoxedFunction<&refuse_binary_cross_entropy>());
+  library("aten", c10::DispatchKey::AutocastPrivateUse1)
+      .impl("binary_cross_entropy", torch::CppFunction::makeFromBoxedFunction<&refuse_binary_cross_entropy>());
 }
 
 }  // namespace vgpu

@@ -3,7 +3,9 @@
 
 #include <c10/core/Device.h>
 
+#include <atomic>
 #include <mutex>
+#include <thread>
 
 #include "pool.h"
 
@@ -12,8 +14,21 @@ namespace vgpu {
 constexpr c10::DeviceType kDevice = c10::DeviceType::PrivateUse1;
 constexpr c10::DeviceIndex kMaxDevices = 16;
 
-// Guards the bridge's process-wide tables. It is held across fork, so a child never finds it locked.
+// For sections of a few instructions on the path of every op, where it costs half of a std::mutex.
+class SpinLock {
+ public:
+  void lock() {
+    while (held_.exchange(true, std::memory_order_acquire)) std::this_thread::yield();
+  }
+  void unlock() { held_.store(false, std::memory_order_release); }
+
+ private:
+  std::atomic<bool> held_;
+};
+
+// They guard the bridge's process-wide tables, and are held across fork so that a child finds them free.
 inline std::mutex tables_mutex;
+inline SpinLock scratch_lock;
 
 c10::DeviceIndex device_count();
 // The index itself, or the current one for -1. Raises if there is no such device.
@@ -30,12 +45,16 @@ struct Placement {
   bool forced = false;  // by a facade, which outranks the operands
 };
 
+struct ScratchOwner;
+
+// One variable, because each costs a function call to find.
 struct ThreadState {
+  ScratchOwner* scratch_owner = nullptr;
   c10::DeviceIndex device = 0;
   Placement placement;
 };
 
-inline thread_local ThreadState this_thread;
+inline constinit thread_local ThreadState this_thread;
 
 // For the length of an op, its device is current and new tensors go to the pool of its first operand.
 class OpScope {
@@ -47,6 +66,7 @@ class OpScope {
   OpScope(const OpScope&) = delete;
   ~OpScope() { state_ = outer_; }
 
+  ThreadState& state() const { return state_; }
   // Null if nothing names a pool for this device.
   void* pool() const { return state_.placement.index == state_.device ? state_.placement.pool : nullptr; }
 

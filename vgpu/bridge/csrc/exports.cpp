@@ -32,7 +32,9 @@ thread_local std::vector<std::pair<Placement, PoolRef>> outer_placements;
 EXPORT const char* vgpu_install(const vram_api* api) {
   return caught([&] {
     vram = *api;
-    pthread_atfork([] { tables_mutex.lock(); }, [] { tables_mutex.unlock(); }, [] { tables_mutex.unlock(); });
+    const auto lock = [] { tables_mutex.lock(), scratch_lock.lock(); };
+    const auto unlock = [] { scratch_lock.unlock(), tables_mutex.unlock(); };
+    pthread_atfork(lock, unlock, unlock);
     install_guard();
     install_hooks();
     install_allocator();
@@ -44,7 +46,8 @@ EXPORT const char* vgpu_install(const vram_api* api) {
 }
 
 EXPORT const char* vgpu_route(const char* name, const char* overload, const char* key, int route, uint64_t any_device) {
-  return caught([&] { register_route(name, overload, c10::parseDispatchKey(key), static_cast<Route>(route), any_device); });
+  return caught(
+      [&] { register_route(name, overload, c10::parseDispatchKey(key), static_cast<Route>(route), any_device); });
 }
 
 EXPORT const char* vgpu_bind(int index, void* pool) {

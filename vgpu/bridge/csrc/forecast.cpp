@@ -7,9 +7,22 @@
 
 namespace vgpu {
 
+bool allocates_only_its_output(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
+  bool one_float_dtype = true;
+  std::optional<c10::ScalarType> dtype;
+  for (const c10::IValue& argument : arguments) {
+    for_each_tensor(argument, [&](const at::Tensor& tensor) {
+      if (tensor.dim() == 0) return;
+      one_float_dtype &= tensor.is_floating_point() && dtype.value_or(tensor.scalar_type()) == tensor.scalar_type();
+      dtype = tensor.scalar_type();
+    });
+  }
+  return one_float_dtype && op.hasTag(at::Tag::pointwise) && !op.schema().is_mutable();
+}
+
 std::optional<size_t> forecast_output_bytes(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) try {
   if (!op.hasComputedKernelForDispatchKey(c10::DispatchKey::Meta)) return std::nullopt;
-  ScratchScope plain_memory(nullptr);
+  ScratchScope plain_memory(this_thread, nullptr);
   std::vector<std::pair<c10::Storage, size_t>> existing;
   const auto to_meta = [&](const at::Tensor& tensor) {
     if (tensor.is_cpu() && tensor.dim() == 0) return tensor;

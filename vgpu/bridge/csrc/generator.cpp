@@ -11,8 +11,9 @@ namespace {
 at::Generator* const default_generators = new at::Generator[kMaxDevices];
 
 struct DeviceGenerator final : c10::GeneratorImpl {
+  // With the CPU's dispatch key, it does not draw an op on CPU tensors here, and torch refuses it by name.
   DeviceGenerator(c10::DeviceIndex index, at::Generator cpu)
-      : GeneratorImpl({kDevice, index}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)), engine(std::move(cpu)) {}
+      : GeneratorImpl({kDevice, index}, c10::DispatchKeySet(c10::DispatchKey::CPU)), engine(std::move(cpu)) {}
 
   void set_current_seed(uint64_t seed) override {
     std::lock_guard lock(engine.mutex());

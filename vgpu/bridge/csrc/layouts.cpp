@@ -43,9 +43,9 @@ struct SparseParts {
   at::Tensor build() const {
     const at::Tensor& values = members.back();
     const auto keys = c10::DispatchKeySet(c10::computeDispatchKey(values.scalar_type(), layout, values.device()));
-    at::Tensor tensor = layout == c10::kSparse
-                            ? at::detail::make_tensor<at::SparseTensorImpl>(keys, values.dtype())
-                            : at::detail::make_tensor<at::SparseCsrTensorImpl>(keys, values.device(), layout, values.dtype());
+    at::Tensor tensor = layout == c10::kSparse ? at::detail::make_tensor<at::SparseTensorImpl>(keys, values.dtype())
+                                               : at::detail::make_tensor<at::SparseCsrTensorImpl>(
+                                                     keys, values.device(), layout, values.dtype());
     assign_to(tensor);
     return tensor;
   }
@@ -62,14 +62,15 @@ struct SparseParts {
 at::Tensor nested_over(c10::Storage storage, const at::Tensor& like) {
   const auto& nested = impl_as<at::native::NestedTensorImpl>(like);
   const c10::DispatchKeySet keys(storage.device_type() == c10::kCPU ? c10::DispatchKey::NestedTensorCPU
-                                                                     : c10::DispatchKey::NestedTensorPrivateUse1);
+                                                                    : c10::DispatchKey::NestedTensorPrivateUse1);
   return at::detail::make_tensor<at::native::NestedTensorImpl>(
       std::move(storage), keys | c10::DispatchKeySet(c10::DispatchKey::AutogradNestedTensor), like.dtype(),
       nested.get_nested_sizes().clone(), nested.get_nested_strides().clone(), nested.get_storage_offsets().clone());
 }
 
 void check_supported(const at::Tensor& tensor) {
-  TORCH_CHECK_NOT_IMPLEMENTED(!tensor.is_quantized() && !tensor.is_mkldnn(), tensor.is_quantized() ? "quantized" : "mkldnn",
+  TORCH_CHECK_NOT_IMPLEMENTED(!tensor.is_quantized() && !tensor.is_mkldnn(),
+                              tensor.is_quantized() ? "quantized" : "mkldnn",
                               " tensors are not supported on vgpu: move the operands to the CPU first");
 }
 
@@ -109,7 +110,8 @@ at::Tensor Aliases::adopt_compound(at::Tensor result) {
     if (compound.host.is_same(result)) return compound.device;
   }
   if (result.is_nested()) {
-    return nested_over(adopt_storage(result.use_count() == 1 ? result.storage() : c10::Storage(result.storage())), result);
+    return nested_over(adopt_storage(result.use_count() == 1 ? result.storage() : c10::Storage(result.storage())),
+                       result);
   }
   SparseParts parts(result);
   result.reset();  // so that the members have one owner, and can be taken over

@@ -19,7 +19,6 @@ void copy_bytes(void* target_block, const char* source, void* source_block, size
     Pin to(target_block, done, piece, VRAM_WRITE);
     std::memcpy(vram.address(target_block) + done, source + done, piece);
   }
-  vram.trim(vram.pool_of(target_block));
 }
 
 vram_stats stats_of(c10::DeviceIndex index) {
@@ -90,6 +89,15 @@ c10::DataPtr copy_into(void* pool, c10::DeviceIndex index, const void* source, s
   c10::DataPtr data = allocate_in(pool, index, nbytes);
   copy_bytes(data.get_context(), static_cast<const char*>(source), nullptr, nbytes);
   return data;
+}
+
+Pin pin_storage(const c10::StorageImpl& storage, size_t begin, size_t end, int mode) {
+  if (void* block = block_of(storage)) return Pin(block, begin, end - begin, mode);
+  // A storage around a raw device pointer. Pickling and slicing a storage make these.
+  const char* start = static_cast<const char*>(storage.data()) + begin;
+  void* block = vram.find_block(start, end - begin);
+  TORCH_CHECK(block, "this tensor was made from a pointer that is not live vgpu memory");
+  return Pin(block, start - vram.address(block), end - begin, mode);
 }
 
 void resize_storage(c10::StorageImpl& storage, size_t nbytes) {

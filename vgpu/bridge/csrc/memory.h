@@ -38,12 +38,17 @@ class Pin {
   Pin(Pin&& other) noexcept
       : block_(std::exchange(other.block_, nullptr)), offset_(other.offset_), nbytes_(other.nbytes_) {}
   ~Pin() {
-    if (block_) vram.unpin(block_, offset_, nbytes_);
+    if (block_) release(/*trim=*/true);
   }
+
+  void* pool() const { return vram.pool_of(block_); }
+  void release(bool trim) { vram.unpin(std::exchange(block_, nullptr), offset_, nbytes_, trim); }
 
  private:
   void* block_;
   size_t offset_, nbytes_;
 };
+
+Pin pin_storage(const c10::StorageImpl& storage, size_t begin, size_t end, int mode);
 
 }  // namespace vgpu

@@ -30,18 +30,20 @@ OpScope enter_factory(optional<c10::Device> device, optional<bool> pin_memory) {
   return OpScope(resolve(device ? device->index() : -1), nullptr);
 }
 
-at::Tensor empty(c10::IntArrayRef size, optional<c10::ScalarType> dtype, optional<c10::Layout>, optional<c10::Device> device,
-                 optional<bool> pin_memory, optional<c10::MemoryFormat> format) {
+at::Tensor empty(c10::IntArrayRef size, optional<c10::ScalarType> dtype, optional<c10::Layout>,
+                 optional<c10::Device> device, optional<bool> pin_memory, optional<c10::MemoryFormat> format) {
   const OpScope scope = enter_factory(device, pin_memory);
-  at::Tensor tensor = at::detail::empty_generic(size, device_allocator(), kDenseKeys, c10::dtype_or_default(dtype), format);
+  at::Tensor tensor =
+      at::detail::empty_generic(size, device_allocator(), kDenseKeys, c10::dtype_or_default(dtype), format);
   if (fills_new_memory()) at::native::fill_empty_deterministic_(tensor);
   return tensor;
 }
 
-at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, optional<c10::ScalarType> dtype, optional<c10::Layout>,
-                         optional<c10::Device> device, optional<bool> pin_memory) {
+at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, optional<c10::ScalarType> dtype,
+                         optional<c10::Layout>, optional<c10::Device> device, optional<bool> pin_memory) {
   const OpScope scope = enter_factory(device, pin_memory);
-  at::Tensor tensor = at::detail::empty_strided_generic(size, stride, device_allocator(), kDenseKeys, c10::dtype_or_default(dtype));
+  at::Tensor tensor =
+      at::detail::empty_strided_generic(size, stride, device_allocator(), kDenseKeys, c10::dtype_or_default(dtype));
   if (fills_new_memory()) at::native::fill_empty_deterministic_(tensor);
   return tensor;
 }
@@ -59,7 +61,8 @@ at::Tensor zero_tensor(c10::IntArrayRef size, optional<c10::ScalarType> dtype, o
 }
 
 // The CPU's kernels would grow a storage with an unpinned memcpy, so it is grown before they are called.
-void grow(const c10::Storage& storage, c10::IntArrayRef size, c10::IntArrayRef stride, size_t itemsize, int64_t offset) {
+void grow(const c10::Storage& storage, c10::IntArrayRef size, c10::IntArrayRef stride, size_t itemsize,
+          int64_t offset) {
   if (std::any_of(size.begin(), size.end(), [](int64_t length) { return length <= 0; })) return;
   const size_t nbytes = stride.data() ? at::detail::computeStorageNbytes(size, stride, itemsize, offset)
                                       : at::detail::computeStorageNbytesContiguous(size, itemsize, offset);
@@ -74,7 +77,8 @@ const at::Tensor& resize_(const at::Tensor& self, c10::IntArrayRef size, optiona
   return self;
 }
 
-at::Tensor& set_storage(at::Tensor& self, c10::Storage storage, int64_t offset, c10::IntArrayRef size, c10::IntArrayRef stride) {
+at::Tensor& set_storage(at::Tensor& self, c10::Storage storage, int64_t offset, c10::IntArrayRef size,
+                        c10::IntArrayRef stride) {
   if (storage.device() == self.device() && offset >= 0) grow(storage, size, stride, self.itemsize(), offset);
   return at::native::set_storage_cpu_(self, std::move(storage), offset, size, stride);
 }
@@ -110,7 +114,8 @@ void register_native_kernels() {
       .impl("view", TORCH_FN(at::native::view))
       .impl("as_strided", TORCH_FN(at::native::as_strided_tensorimpl))
       .impl("_reshape_alias", TORCH_FN(at::native::_reshape_alias));
-  for (const auto key : {c10::DispatchKey::PrivateUse1, c10::DispatchKey::SparsePrivateUse1, c10::DispatchKey::AutogradPrivateUse1}) {
+  for (const auto key :
+       {c10::DispatchKey::PrivateUse1, c10::DispatchKey::SparsePrivateUse1, c10::DispatchKey::AutogradPrivateUse1}) {
     library("aten", key).impl("_has_compatible_shallow_copy_type", TORCH_FN(can_swap_data));
   }
   // Without this, attention takes the path that is quadratic in memory, and gives other values than the CPU's.

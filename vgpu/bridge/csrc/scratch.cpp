@@ -18,7 +18,7 @@ auto& scratch_blocks = *new ska::flat_hash_map<void*, void*>;
 c10::Allocator* plain_allocator;
 
 void* forget_scratch(void* address) {
-  std::lock_guard lock(tables_mutex);
+  std::lock_guard lock(scratch_lock);
   const auto found = scratch_blocks.find(address);
   if (found == scratch_blocks.end()) return nullptr;
   void* block = found->second;
@@ -36,7 +36,7 @@ void free_host_memory(void* address) {
 
 struct ScratchAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t nbytes) override {
-    ScratchOwner* owner = scratch_owner;
+    ScratchOwner* owner = this_thread.scratch_owner;
     // A pin may remap frames that this thread has pinned, which is safe only while no worker is using them.
     if (!owner || nbytes == 0 || at::in_parallel_region()) return plain_allocator->allocate(nbytes);
     vram_error error;
@@ -46,7 +46,7 @@ struct ScratchAllocator final : c10::Allocator {
     void* block = vram.allocate_scratch(owner->pool, nbytes, &error);
     if (!block) raise(error);
     void* address = vram.address(block);
-    std::lock_guard lock(tables_mutex);
+    std::lock_guard lock(scratch_lock);
     scratch_blocks.emplace(address, block);
     return {address, address, &free_host_memory, c10::kCPU};
   }

@@ -4,6 +4,8 @@
 
 #include <c10/core/Allocator.h>
 
+#include "devices.h"
+
 namespace vgpu {
 
 // The op on whose behalf a thread allocates.
@@ -16,15 +18,15 @@ struct ScratchOwner {
   ~ScratchOwner() = default;
 };
 
-inline thread_local ScratchOwner* scratch_owner = nullptr;
-
 class ScratchScope {
  public:
-  explicit ScratchScope(ScratchOwner* owner) : outer_(std::exchange(scratch_owner, owner)) {}
+  ScratchScope(ThreadState& thread, ScratchOwner* owner)
+      : thread_(thread), outer_(std::exchange(thread.scratch_owner, owner)) {}
   ScratchScope(const ScratchScope&) = delete;
-  ~ScratchScope() { scratch_owner = outer_; }
+  ~ScratchScope() { thread_.scratch_owner = outer_; }
 
  private:
+  ThreadState& thread_;
   ScratchOwner* const outer_;
 };
 

@@ -1,0 +1,63 @@
+#include "host_call.h"
+
+#include "forecast.h"
+
+namespace vgpu {
+namespace {
+
+// Autograd and autocast have seen the op already, and must not see the ops that the CPU kernel calls.
+constexpr c10::DispatchKeySet kAboveKernel =
+    c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
+
+}  // namespace
+
+thread_local std::unique_ptr<HostCall::Workspace> HostCall::spare_workspace;
+
+HostCall::HostCall(const c10::OperatorHandle& op, const Plan& plan, const OpScope& scope,
+                   c10::function_ref<torch::jit::Stack()> arguments)
+    : op_(op),
+      plan_(plan),
+      arguments_(arguments),
+      thread_(scope.state()),
+      device_(kDevice, thread_.device),
+      below_autograd_(kAboveKernel),
+      plain_memory_(thread_, nullptr) {
+  pool = scope.pool();
+  if (!pool) {
+    newest_ = newest_pool(device_.index());
+    pool = newest_.get();
+  }
+  workspace_ = spare_ ? std::move(spare_) : std::make_unique<Workspace>();
+  aliases().begin(pool, device_.index());
+}
+
+HostCall::~HostCall() {
+  stack().clear();
+  aliases().end();
+  spare_ = std::move(workspace_);
+}
+
+at::Tensor HostCall::lend_foreign(const at::Tensor& tensor, size_t position) {
+  const Parameter& parameter = plan_.parameters[position];
+  if (!tensor.defined()) return tensor;
+  if (tensor.is_cpu() && (parameter.any_device || (tensor.dim() == 0 && parameter.access == Access::read)))
+    return tensor;
+  TORCH_CHECK(tensor.device().type() == kDevice && op_.operator_name().name == "aten::copy_",
+              "Expected all tensors to be on the same device, but found at least two devices, ", device_, " and ",
+              tensor.device(), "! (when checking argument ", op_.schema().arguments()[position].name(), " of ",
+              op_.operator_name(), ")");
+  return aliases().lend(tensor, parameter.access);
+}
+
+bool HostCall::is_temporary(size_t nbytes) {
+  if (outputs_fit_) return true;
+  const torch::jit::Stack arguments = arguments_();
+  if (allocates_only_its_output(op_, arguments)) return false;
+  const auto output_bytes = forecast_output_bytes(op_, arguments);
+  // With no way to tell, allow what a temporary might plausibly be. If it is an output, adoption refuses it.
+  if (!output_bytes) return nbytes <= std::max<size_t>(64 << 20, 8 * aliases().pinned_bytes());
+  vram_error error;
+  return outputs_fit_ = vram.check_room(pool, *output_bytes, &error) == 0;
+}
+
+}  // namespace vgpu
