@@ -43,6 +43,8 @@ def race(benchmark, request):
         own = ours.seconds[WARM_UP_ROUNDS:]
         peak = f", peak memory {ours.peak_memory >> 20} MiB" if memory else ""
         _report.append(f"{request.node.name}: {_duration(statistics.median(own))}{peak}")
+        if ours.remark:
+            _report.append(f"    {ours.remark}")
         for name, peer in peers.items():
             theirs = peer.seconds[WARM_UP_ROUNDS:]
             low, ratio, high = statistics.quantiles([a / b for a, b in zip(own, theirs, strict=True)], n=4)

@@ -2,6 +2,7 @@
 
 import torch
 
+from benchmarks.worker import Work
 from vgpu import VGPUDevice
 
 
@@ -10,11 +11,11 @@ def _device(name):
     return VGPUDevice().device() if name == "vgpu" else torch.device(name)
 
 
-def gpt2(device, layers=12):
+def gpt2(device, layers=12, width=768):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     with device:
-        return GPT2LMHeadModel(GPT2Config(n_layer=layers, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0))
+        return GPT2LMHeadModel(GPT2Config(n_layer=layers, n_embd=width, n_head=width // 64, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0))
 
 
 def tiny_add(device):
@@ -24,7 +25,7 @@ def tiny_add(device):
         for _ in range(count):
             x + x
 
-    return step, count
+    return Work(step, count)
 
 
 def decode(device):
@@ -38,7 +39,7 @@ def decode(device):
             output = model(tokens, past_key_values=cache, use_cache=True)
             tokens, cache = output.logits[:, -1:].argmax(-1), output.past_key_values
 
-    return step, count
+    return Work(step, count)
 
 
 def training(device, layers):
@@ -51,7 +52,7 @@ def training(device, layers):
         optimizer.step()
         optimizer.zero_grad()
 
-    return step, 1
+    return Work(step)
 
 
 def resnet50(device):
@@ -59,4 +60,4 @@ def resnet50(device):
 
     with _device(device):
         model, images = ResNetForImageClassification(ResNetConfig()).eval(), torch.randn(8, 3, 224, 224)
-    return torch.no_grad()(lambda: model(images)), 1
+    return Work(torch.no_grad()(lambda: model(images)))

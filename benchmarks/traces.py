@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.worker import Work
 from vram import VirtualVRAM, _handles
 
 RECORDINGS = Path(__file__).parents[2] / "shared" / "traces"
@@ -27,7 +28,7 @@ def from_a_model():
 
     from benchmarks.models import training
 
-    step, _ = training("cpu", 2)
+    step = training("cpu", 2).step
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         step()
         step()
@@ -84,4 +85,4 @@ def replay(library, events_file, use_pool, live_blocks):
 
     prepare(_scatter(live_blocks), 1)()
     repeats = max(500_000 // len(events), 1)
-    return prepare(events, repeats), repeats * len(events) // 2
+    return Work(prepare(events, repeats), repeats * len(events) // 2)

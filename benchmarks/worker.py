@@ -1,6 +1,6 @@
 """Runs one contestant in a process of its own, a round at a time, so that rounds can be interleaved.
 
-A workload is a function that sets up and returns `(step, units)`: what to time, and how many units a call does.
+A workload is a function that sets up, and returns a `Work`.
 """
 
 import importlib
@@ -9,7 +9,21 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
+
+
+class Work(NamedTuple):
+    step: Callable  # what is timed
+    units: int = 1  # how many a step does
+    prepare: Callable = str  # runs before each step
+    remark: Callable = str  # runs after it, and returns text for the report
+
+
+def memory(field):
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status[field].split()[0]) * 1024
 
 
 class Worker:
@@ -23,13 +37,13 @@ class Worker:
             env={**os.environ, "LD_PRELOAD": preload or ""},
         )
         self.seconds = []
-        self.peak_memory = 0
+        self.peak_memory, self.remark = 0, ""
 
     def round(self):
         print(file=self._process.stdin, flush=True)
         answer = self._process.stdout.readline()
         assert answer, f"the worker exited with status {self._process.wait()}"
-        seconds, self.peak_memory = json.loads(answer)
+        seconds, self.peak_memory, self.remark = json.loads(answer)
         self.seconds.append(seconds)
 
     def close(self):
@@ -39,13 +53,13 @@ class Worker:
 def serve(workload, arguments):
     answers, sys.stdout = sys.stdout, sys.stderr
     module, _, function = workload.partition(":")
-    step, units = getattr(importlib.import_module(f"benchmarks.{module}"), function)(*json.loads(arguments))
+    work = getattr(importlib.import_module(f"benchmarks.{module}"), function)(*json.loads(arguments))
     for _ in sys.stdin:
+        work.prepare()
         start = time.perf_counter()
-        step()
-        seconds = (time.perf_counter() - start) / units
-        status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-        print(json.dumps([seconds, int(status["VmHWM"].split()[0]) * 1024]), file=answers, flush=True)
+        work.step()
+        seconds = (time.perf_counter() - start) / work.units
+        print(json.dumps([seconds, memory("VmHWM"), work.remark()]), file=answers, flush=True)
 
 
 if __name__ == "__main__":

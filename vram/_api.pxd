@@ -23,6 +23,7 @@ cdef extern from "vram.h" nogil:
         uint64_t blocks, peak_blocks, total_blocks
         uint64_t reserved, peak_reserved, total_reserved
         uint64_t resident, peak_resident, spilled, bytes_read, bytes_written
+        uint64_t hits, misses, wait_nanoseconds
         uint64_t scratch, out_of_memory_errors
 
     ctypedef struct vram_api:

@@ -1,6 +1,7 @@
-from libc.stdint cimport uint8_t, uint32_t
+from libc.stdint cimport uint8_t, uint32_t, uint64_t
 
 from vram._blocks cimport Block, Heap
+from vram._courier cimport Job
 from vram._reuse cimport History
 
 
@@ -12,17 +13,26 @@ cdef enum State:
 
 
 cdef struct Frame:
-    Frame* prev  # in the pager's idle or cached list
+    Frame* prev  # in one of the pager's lists
     Frame* next
     Arena* arena  # `arena` and `address` are set by the first pin
     char* address
     size_t pinner  # the thread that holds all the pins, if all of them only read; else 0
     uint32_t pins
     State state
-    bint windowed  # the address shows the spill file
+    bint leaving  # is in that list
     bint on_disk  # has space in the spill file
     bint moved  # got its memory from another frame, so is a mapping of its own
     History history
+    Job job  # a write if the frame is PRIVATE, a read if it is SPILLED
+    uint64_t due  # the prefetcher's: the predicted next use, and the frame's place in its heap or ring, from 1
+    size_t waiting_at, ahead_at
+
+
+cdef struct FrameList:
+    Frame* oldest
+    Frame* newest
+    size_t length
 
 
 cdef struct Arena:
@@ -34,15 +44,47 @@ cdef struct Arena:
     size_t frame_count
     unsigned frame_shift
     int fd  # the spill file, in which a frame has its offset in the arena; -1 until it is needed
+    size_t frames_in_file  # the file is at least this long
     size_t reserved_prefix  # every frame below this offset is reserved
     # One entry for each frame. They are separate so that a vast, unused block touches little memory.
     uint8_t* reserved  # part of a block since the last empty_cache
+    uint8_t* windowed  # the address shows the spill file
     uint32_t* users  # live blocks on the frame that have been pinned at some time, so may hold data
     Frame* frames
 
 
 cdef inline size_t frame_at(Arena* arena, char* address) noexcept nogil:
     return <size_t>(address - arena.base) >> arena.frame_shift
+
+
+cdef inline size_t file_offset(Frame* frame) noexcept nogil:
+    return frame.address - frame.arena.base
+
+
+cdef inline bint in_ram(State state) noexcept nogil:
+    return state == PRIVATE or state == MAPPED
+
+
+cdef inline void append(FrameList* frames, Frame* frame) noexcept nogil:
+    frame.prev, frame.next = frames.newest, NULL
+    if frames.newest != NULL:
+        frames.newest.next = frame
+    else:
+        frames.oldest = frame
+    frames.newest = frame
+    frames.length += 1
+
+
+cdef inline void remove(FrameList* frames, Frame* frame) noexcept nogil:
+    if frame.prev != NULL:
+        frame.prev.next = frame.next
+    else:
+        frames.oldest = frame.next
+    if frame.next != NULL:
+        frame.next.prev = frame.prev
+    else:
+        frames.newest = frame.prev
+    frames.length -= 1
 
 
 cdef int create(size_t frame_count, unsigned frame_shift, Arena** result) noexcept nogil

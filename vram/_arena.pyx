@@ -12,7 +12,7 @@ cdef enum:
 
 
 cdef inline size_t table_bytes(Arena* arena) noexcept nogil:
-    cdef size_t nbytes = arena.frame_count * (sizeof(Frame) + sizeof(uint32_t) + sizeof(uint8_t))
+    cdef size_t nbytes = arena.frame_count * (sizeof(Frame) + sizeof(uint32_t) + 2 * sizeof(uint8_t))
     return (nbytes + LARGEST_PAGE - 1) // LARGEST_PAGE * LARGEST_PAGE
 
 
@@ -31,6 +31,7 @@ cdef int create(size_t frame_count, unsigned frame_shift, Arena** result) noexce
     _os.set_page_size(arena.base, frame_count << frame_shift, <size_t>1 << frame_shift)
     arena.users = <uint32_t*>(arena.frames + frame_count)
     arena.reserved = <uint8_t*>(arena.users + frame_count)
+    arena.windowed = arena.reserved + frame_count
     result[0] = arena
     return 0
 

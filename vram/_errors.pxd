@@ -1,5 +1,12 @@
 from vram._api cimport vram_error
 
+
+cdef struct SizeText:
+    char text[32]
+
+
+cdef SizeText in_units(size_t nbytes) noexcept nogil
+
 # Each fills in `error` and returns -1.
 cdef int out_of_memory(vram_error* error, size_t nbytes, size_t size, size_t allocated) noexcept nogil
 cdef int no_host_memory(vram_error* error, size_t nbytes, int os_errno) noexcept nogil

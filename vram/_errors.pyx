@@ -12,10 +12,6 @@ class OutOfMemoryError(MemoryError):
     __module__ = "vram"
 
 
-cdef struct SizeText:
-    char text[32]
-
-
 cdef SizeText in_units(size_t nbytes) noexcept nogil:
     cdef SizeText size
     cdef const char* prefixes = "KMGTPE"

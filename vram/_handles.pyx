@@ -15,8 +15,8 @@ API_ADDRESS = <size_t>api
 
 
 cdef class PoolHandle:
-    def __cinit__(self, size_t size, size_t ram, bytes spill_dir):
-        self.pool = _pool.create(size, ram, spill_dir)
+    def __cinit__(self, size_t size, size_t ram, size_t ceiling, bytes spill_dir):
+        self.pool = _pool.create(size, ram, ceiling, spill_dir)
         if self.pool == NULL:
             raise MemoryError("no host memory for a new pool")
 

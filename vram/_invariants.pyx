@@ -2,11 +2,11 @@
 
 from collections import Counter
 
-from vram._arena cimport EMPTY, MAPPED, PRIVATE, SPILLED, Arena, Frame, frame_at
+from vram._arena cimport EMPTY, MAPPED, PRIVATE, SPILLED, Arena, Frame, FrameList, frame_at
 from vram._blocks cimport BINS, Block, Heap
 from vram._handles cimport PoolHandle
-from vram._pager cimport FrameList
 from vram._pool cimport ALIGNMENT, CLAIMED, DOOMED, SCRATCH, Pool
+from vram._prefetch cimport AHEAD, Prefetcher
 
 
 cdef require(bint holds, str invariant):
@@ -44,6 +44,18 @@ cdef list listed_frames(FrameList* frames):
     return sorted(found)
 
 
+cdef awaited_frames(Prefetcher* prefetcher):
+    cdef size_t i, count = prefetcher.count
+    for i in range(1, prefetcher.count + 1):
+        require(prefetcher.waiting[i].waiting_at == i, "a waiting frame knows its place")
+        require(i == 1 or prefetcher.waiting[i // 2].due <= prefetcher.waiting[i].due, "the heap is in order")
+    for i in range(<size_t>AHEAD):
+        if prefetcher.ahead[i] != NULL:
+            require(prefetcher.ahead[i].ahead_at == i + 1, "a fetched frame knows its place")
+            count += 1
+    return count
+
+
 cdef walk_blocks(Arena* arena, count, list free_blocks):
     cdef Block* block = arena.first
     cdef Block* previous = NULL
@@ -71,18 +83,22 @@ cdef walk_blocks(Arena* arena, count, list free_blocks):
         require(arena.users[i] == users.get(i, 0), "a frame counts the blocks that hold data on it")
 
 
-cdef walk_frames(Arena* arena, count, list idle, list cached):
+cdef walk_frames(Arena* arena, count, list idle, list leaving, list cached):
     cdef Frame* frame
     cdef size_t i
     for i in range(arena.frame_count):
         frame = &arena.frames[i]
         require(arena.reserved[i] or i << arena.frame_shift >= arena.reserved_prefix, "the prefix is reserved")
         count["reserved"] += <size_t>arena.reserved[i] << arena.frame_shift
+        require(not arena.windowed[i] or i < arena.frames_in_file, "no window reaches past the file's end")
+        require(frame.state == SPILLED or not (frame.waiting_at or frame.ahead_at), "only spilled frames are awaited")
+        require(not frame.job.submitted or frame.state == SPILLED or frame.leaving, "no job is on a frame in use")
+        count["awaited"] += (frame.waiting_at > 0) + (frame.ahead_at > 0)
         if frame.state == EMPTY:
             require(not frame.pins and not frame.on_disk and not frame.moved, "an empty frame holds nothing")
             continue
         require(arena.reserved[i], "only reserved frames hold anything")
-        require(frame.windowed == (frame.state != PRIVATE), "a frame shows the file exactly when its data is there")
+        require(arena.windowed[i] == (frame.state != PRIVATE), "a frame shows the file when its data is there")
         if frame.state == SPILLED or frame.state == MAPPED:
             require(frame.on_disk and arena.fd >= 0 and arena.users[i] > 0, "the file keeps live data only")
         count["moved"] += frame.moved
@@ -95,29 +111,31 @@ cdef walk_frames(Arena* arena, count, list idle, list cached):
             require(arena.users[i] > 0, "pinned frames are in use")
             count["pinned"] += 1
         else:
-            (idle if arena.users[i] else cached).append(<size_t>frame)
+            (leaving if frame.leaving else idle if arena.users[i] else cached).append(<size_t>frame)
 
 
 def check(PoolHandle handle):
     """Raise AssertionError if the pool's books are wrong. Returns its free blocks as (size, address)."""
     cdef Pool* pool = <Pool*>handle.pool
     cdef Arena* arena = pool.arenas
-    count, idle, cached, free_blocks = Counter(), [], [], ([], [])
+    count, idle, leaving, cached, free_blocks = Counter(), [], [], [], ([], [])
     while arena != NULL:
-        require(<size_t>arena.base % pool.pager.frame_bytes == 0, "arenas are aligned to frames")
+        require(<size_t>arena.base % pool.pager.frames.frame_bytes == 0, "arenas are aligned to frames")
         walk_blocks(arena, count, free_blocks[arena.heap - pool.heaps])
-        walk_frames(arena, count, idle, cached)
+        walk_frames(arena, count, idle, leaving, cached)
         arena = arena.next
     for i in range(2):
         require(sorted(free_blocks[i]) == listed_blocks(&pool.heaps[i]), "the bins hold exactly the free blocks")
     require(sorted(idle) == listed_frames(&pool.pager.idle), "the idle list is right")
+    require(sorted(leaving) == listed_frames(&pool.pager.leaving), "the leaving list is right")
+    require(count["awaited"] == awaited_frames(&pool.pager.prefetcher), "the prefetcher holds the awaited frames")
     require(sorted(cached) == listed_frames(&pool.pager.cached), "the cached list is right")
     stats = handle.stats()
     for name in ("allocated", "blocks", "scratch", "reserved"):
         require(stats[name] == count[name], f"{name} is right")
     for name in ("resident", "spilled"):
-        require(stats[name] == count[name] * pool.pager.frame_bytes, f"{name} is right")
-    require(pool.pager.moved == count["moved"], "moved frames are counted")
+        require(stats[name] == count[name] * pool.pager.frames.frame_bytes, f"{name} is right")
+    require(pool.pager.frames.moved == count["moved"], "moved frames are counted")
     require(count["pins"] or not count["pinned"], "no frame is pinned without a block")
     require(stats["allocated"] <= stats["peak_allocated"] <= stats["size"], "the capacity holds")
     return free_blocks

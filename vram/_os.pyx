@@ -1,11 +1,14 @@
 """Every call to the operating system. Each Linux-only call has a plain POSIX path beside it."""
 
 from libc.errno cimport EINTR, EINVAL, EIO, errno
+from libc.stdint cimport uint64_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport getenv
 from posix.fcntl cimport F_SETFD, FD_CLOEXEC, fcntl
 from posix.mman cimport MAP_ANON, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
+from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
 from posix.stdlib cimport mkstemp
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 from posix.unistd cimport close, pread, pwrite, unlink
 
 
@@ -20,6 +23,7 @@ cdef extern from * nogil:
     #define linux_move(source, target, n) \
         (mremap(source, n, n, MREMAP_MAYMOVE | MREMAP_FIXED | 4, target) != MAP_FAILED)
     #define linux_populate(address, n) madvise(address, n, 22)
+    #define linux_in_core(address, answer) mincore(address, 1, answer)
     #define linux_depopulate(address, n) madvise(address, n, MADV_DONTNEED)
     #define linux_huge_pages(address, n, on) madvise(address, n, (on) ? MADV_HUGEPAGE : MADV_NOHUGEPAGE)
     #define linux_open_unnamed(folder) open(folder, O_TMPFILE | O_RDWR | O_EXCL | O_CLOEXEC, 0600)
@@ -28,6 +32,7 @@ cdef extern from * nogil:
     #define LINUX_NORESERVE 0
     #define linux_move(source, target, n) 0
     #define linux_populate(address, n) (errno = EINVAL, -1)
+    #define linux_in_core(address, answer) (-1)
     #define linux_depopulate(address, n) (-1)
     #define linux_huge_pages(address, n, on) (-1)
     #define linux_open_unnamed(folder) (-1)
@@ -37,10 +42,21 @@ cdef extern from * nogil:
     int LINUX_NORESERVE
     bint linux_move(char* source, char* target, size_t n)
     int linux_populate(char* address, size_t n)
+    int linux_in_core(char* address, unsigned char* answer)
     int linux_depopulate(char* address, size_t n)
     int linux_huge_pages(char* address, size_t n, bint on)
     int linux_open_unnamed(const char* folder)
     int linux_punch(int fd, size_t offset, size_t n)
+
+
+cdef extern from "<fcntl.h>" nogil:
+    int posix_fallocate(int, size_t, size_t)
+
+cdef extern from "<signal.h>" nogil:
+    int pthread_sigmask(int, sigset_t*, sigset_t*)
+
+cdef extern from "<pthread.h>" nogil:
+    int pthread_create(pthread_t*, void*, void* (*)(void*) noexcept nogil, void*)
 
 
 # The tests set this variable to run the POSIX paths on Linux.
@@ -82,10 +98,9 @@ cdef int map_memory(char* address, size_t nbytes) noexcept nogil:
 
 
 cdef int map_file(char* address, size_t nbytes, int fd, size_t offset, bint shared) noexcept nogil:
-    """Replace the frame at `address` with a window on the file."""
+    """Replace what is at `address` with a window on the file."""
     if mmap(address, nbytes, READ_WRITE, (MAP_SHARED if shared else MAP_PRIVATE) | MAP_FIXED, fd, offset) == MAP_FAILED:
         return errno
-    set_page_size(address, nbytes, nbytes)
     return 0
 
 
@@ -105,6 +120,12 @@ cdef int populate(char* address, size_t nbytes) noexcept nogil:
         if errno != EINTR:
             return EIO
     return 0
+
+
+cdef bint is_cold(char* address) noexcept nogil:
+    """Whether a window's first page is known to be missing from the page cache. POSIX cannot tell."""
+    cdef unsigned char answer = 0
+    return linux_calls and linux_in_core(address, &answer) == 0 and not answer & 1
 
 
 cdef void depopulate(char* address, size_t nbytes, int fd, size_t offset) noexcept nogil:
@@ -149,15 +170,38 @@ cdef int transfer(int fd, size_t offset, char* data, size_t nbytes, bint writing
     return 0
 
 
-cdef int write_file(int fd, size_t offset, const char* data, size_t nbytes) noexcept nogil:
-    return transfer(fd, offset, <char*>data, nbytes, True)
+cdef int write_file(int fd, size_t offset, char* data, size_t nbytes) noexcept nogil:
+    return transfer(fd, offset, data, nbytes, True)
 
 
 cdef int read_file(int fd, size_t offset, char* data, size_t nbytes) noexcept nogil:
     return transfer(fd, offset, data, nbytes, False)
 
 
+cdef int allocate_space(int fd, size_t offset, size_t nbytes) noexcept nogil:
+    cdef int failure = EINTR
+    while failure == EINTR:
+        failure = posix_fallocate(fd, offset, nbytes)
+    return failure
+
+
 cdef void punch_hole(int fd, size_t offset, size_t nbytes) noexcept nogil:
     """Give disk space back. POSIX has no way to: there it comes back when the file is closed."""
     if linux_calls:
         linux_punch(fd, offset, nbytes)
+
+
+cdef int start_thread(pthread_t* thread, void* (*body)(void*) noexcept nogil, void* argument) noexcept nogil:
+    """A thread that takes no signals, so that Ctrl-C wakes the program's own."""
+    cdef sigset_t every, before
+    sigfillset(&every)
+    pthread_sigmask(SIG_SETMASK, &every, &before)
+    cdef int failure = pthread_create(thread, NULL, body, argument)
+    pthread_sigmask(SIG_SETMASK, &before, NULL)
+    return failure
+
+
+cdef uint64_t nanoseconds() noexcept nogil:
+    cdef timespec now
+    clock_gettime(CLOCK_MONOTONIC, &now)
+    return <uint64_t>now.tv_sec * 1000000000 + now.tv_nsec

@@ -1,35 +1,36 @@
 from libc.stdint cimport uint64_t
 
 from vram._api cimport vram_error
-from vram._arena cimport Arena, Frame
-
-
-cdef struct FrameList:
-    Frame* oldest
-    Frame* newest
-    size_t length
+from vram._arena cimport Arena, FrameList
+from vram._courier cimport Courier
+from vram._frames cimport Frames
+from vram._prefetch cimport Prefetcher
 
 
 cdef struct Pager:
-    char* spill_dir
-    size_t frame_bytes
+    Frames frames
     # Counts of frames:
     size_t limit  # that may be resident
-    size_t resident, peak_resident  # PRIVATE or MAPPED
+    size_t ceiling  # that pins may take it to, before further ones are served from the file
     size_t peak_live  # resident and in use, since the cache was last emptied
-    size_t spilled
-    size_t moved
-    FrameList idle  # resident, in use and not pinned
-    FrameList cached  # PRIVATE and not in use: warm memory for the next block
+    # Each resident frame with no pin is in one of these.
+    FrameList idle  # in use
+    FrameList leaving  # in use, and next to be evicted; the writer is saving the PRIVATE ones
+    FrameList cached  # not in use: warm memory for the next block
+    bint writing_out  # an eviction has needed a write since `leaving` was last filled
     uint64_t clock
-    uint64_t bytes_read, bytes_written
+    uint64_t hits, misses, wait_nanoseconds
+    Courier writer
+    Prefetcher prefetcher
 
 
 # The caller holds the pool's lock. Frame ranges include both ends.
+cdef void init(Pager* pager, unsigned frame_shift, size_t ram, size_t ceiling) noexcept nogil
+cdef void destroy(Pager* pager) noexcept nogil
+cdef void stop_threads(Pager* pager) noexcept nogil
 cdef void claim(Pager* pager, Arena* arena, size_t first, size_t last) noexcept nogil
 cdef void disown(Pager* pager, Arena* arena, size_t first, size_t last) noexcept nogil
 cdef int pin(Pager* pager, Arena* arena, size_t first, size_t last, int mode, vram_error* error) noexcept nogil
 cdef void unpin(Pager* pager, Arena* arena, size_t first, size_t last) noexcept nogil
 cdef int trim(Pager* pager, vram_error* error) noexcept nogil
 cdef void empty_cache(Pager* pager) noexcept nogil
-cdef bint leave_parent(Pager* pager, Arena* arena) noexcept nogil

@@ -1,93 +1,51 @@
-"""Which frames are in RAM and which on disk.
-
-    EMPTY --pin--> PRIVATE --evict--> SPILLED <--evict, read--> MAPPED
-                      ^------------------'--------write-----------'
-
-There is no dirty bit to get wrong. A PRIVATE frame is always written out, and the other two states are
-shared windows on the spill file, so a write that nobody declared lands in the file.
-"""
+"""Decides which frames are in RAM: pins, the budget, the choice of victims, and writing them out early."""
 
 from libc.stdint cimport uint64_t
 
-from vram cimport _errors, _os
+from vram cimport _courier, _frames, _os, _prefetch
 from vram._api cimport VRAM_READ, VRAM_WRITE, vram_error
-from vram._arena cimport EMPTY, MAPPED, PRIVATE, SPILLED, Arena, Frame, State
+from vram._arena cimport EMPTY, MAPPED, PRIVATE, SPILLED, Arena, Frame, append, file_offset, in_ram, remove
 from vram._reuse cimport next_use, record_use
 
 cdef enum:
     CANDIDATES = 256  # frames considered for eviction, at each end of the idle list
-    MOST_MOVED = 8192  # each costs up to two of the process's 65,530 mappings
     CACHE_SHARE = 16  # RAM may exceed the peak in use by one part in this many before cached frames are recycled
+    MOST_LEAVING = 16
+    LEAVING_SHARE = 32  # and about one part in this many of the budget: choosing early is choosing less well
 
 
-cdef inline void append(FrameList* frames, Frame* frame) noexcept nogil:
-    frame.prev, frame.next = frames.newest, NULL
-    if frames.newest != NULL:
-        frames.newest.next = frame
-    else:
-        frames.oldest = frame
-    frames.newest = frame
-    frames.length += 1
+cdef void init(Pager* pager, unsigned frame_shift, size_t ram, size_t ceiling) noexcept nogil:
+    pager.frames.frame_bytes = <size_t>1 << frame_shift
+    pager.limit, pager.ceiling = ram >> frame_shift, max(ram, ceiling) >> frame_shift
+    _courier.init(&pager.writer, _os.write_file, pager.frames.frame_bytes, 1)  # a file takes one write at a time
+    _prefetch.init(&pager.prefetcher, pager.frames.frame_bytes)
 
 
-cdef inline void remove(FrameList* frames, Frame* frame) noexcept nogil:
-    if frame.prev != NULL:
-        frame.prev.next = frame.next
-    else:
-        frames.oldest = frame.next
-    if frame.next != NULL:
-        frame.next.prev = frame.prev
-    else:
-        frames.newest = frame.prev
-    frames.length -= 1
+cdef void destroy(Pager* pager) noexcept nogil:
+    _courier.stop(&pager.writer)
+    _prefetch.destroy(&pager.prefetcher)
 
 
-cdef inline bint in_ram(State state) noexcept nogil:
-    return state == PRIVATE or state == MAPPED
+cdef void stop_threads(Pager* pager) noexcept nogil:
+    _courier.stop(&pager.writer)
+    _courier.stop(&pager.prefetcher.readers)
 
 
-cdef inline size_t file_offset(Frame* frame) noexcept nogil:
-    return frame.address - frame.arena.base
+cdef inline size_t evictable(Pager* pager) noexcept nogil:
+    return pager.cached.length + pager.leaving.length + pager.idle.length
 
 
-cdef void set_state(Pager* pager, Frame* frame, State state) noexcept nogil:
-    pager.resident += <int>in_ram(state) - <int>in_ram(frame.state)
-    pager.spilled += <int>(state == SPILLED) - <int>(frame.state == SPILLED)
-    pager.peak_resident = max(pager.peak_resident, pager.resident)
-    frame.state = state
-
-
-cdef void set_mapping(Pager* pager, Frame* frame, bint windowed, bint moved) noexcept nogil:
-    pager.moved += <int>moved - <int>frame.moved
-    frame.windowed, frame.moved = windowed, moved
-
-
-cdef int show_memory(Pager* pager, Frame* frame) noexcept nogil:
-    cdef int failure = _os.map_memory(frame.address, pager.frame_bytes)
-    if not failure:
-        set_mapping(pager, frame, False, False)
-    return failure
-
-
-cdef int show_file(Pager* pager, Frame* frame) noexcept nogil:
-    cdef int failure = _os.map_file(frame.address, pager.frame_bytes, frame.arena.fd, file_offset(frame), True)
-    if not failure:
-        set_mapping(pager, frame, True, False)
-    return failure
-
-
-cdef void bequeath(Pager* pager, Frame* frame, Frame* heir) noexcept nogil:
-    """Pass a frame's memory on, which spares the system clearing a new page for `heir`."""
-    if heir != NULL and pager.moved < MOST_MOVED and _os.move_pages(frame.address, heir.address, pager.frame_bytes):
-        set_mapping(pager, heir, False, True)
-
-
-cdef void drop_cached(Pager* pager, Frame* heir) noexcept nogil:
-    cdef Frame* frame = pager.cached.oldest
-    remove(&pager.cached, frame)
-    bequeath(pager, frame, heir)
-    show_memory(pager, frame)
-    set_state(pager, frame, EMPTY)
+cdef inline bint unlist(Pager* pager, Frame* frame) noexcept nogil:
+    """Take a frame off the idle or leaving list. Returns whether the writer has saved it."""
+    if not frame.leaving:
+        remove(&pager.idle, frame)
+        return False
+    remove(&pager.leaving, frame)
+    frame.leaving = False
+    if not _courier.take_back(&pager.writer, &frame.job):
+        return False
+    pager.frames.bytes_written += pager.frames.frame_bytes
+    return True
 
 
 cdef Frame* choose_victim(Pager* pager) noexcept nogil:
@@ -106,17 +64,25 @@ cdef Frame* choose_victim(Pager* pager) noexcept nogil:
     return victim
 
 
-cdef int write_out(Pager* pager, Frame* frame, vram_error* error) noexcept nogil:
-    cdef Arena* arena = frame.arena
-    cdef int failure = _os.open_spill_file(pager.spill_dir, &arena.fd) if arena.fd < 0 else 0
-    if failure:
-        return _errors.spill_failed(error, "create", pager.spill_dir, failure)
-    frame.on_disk = True  # even a failed write may have taken space
-    failure = _os.write_file(arena.fd, file_offset(frame), frame.address, pager.frame_bytes)
-    if failure:
-        return _errors.spill_failed(error, "write", pager.spill_dir, failure)
-    pager.bytes_written += pager.frame_bytes
-    return 0
+cdef void write_behind(Pager* pager) noexcept nogil:
+    """Choose the next victims now, so that they are written while the caller computes."""
+    cdef vram_error ignored  # the eviction will meet it again
+    cdef Frame* frame
+    cdef size_t most = min(<size_t>MOST_LEAVING, (pager.limit + LEAVING_SHARE - 1) // LEAVING_SHARE)
+    pager.writing_out = False
+    while pager.idle.length and pager.leaving.length < most:
+        frame = choose_victim(pager)
+        remove(&pager.idle, frame)
+        append(&pager.leaving, frame)
+        frame.leaving = True
+        if frame.state == PRIVATE and not _frames.prepare_file(&pager.frames, frame, &ignored):
+            _courier.submit(&pager.writer, &frame.job, frame.arena.fd, file_offset(frame), frame.address)
+
+
+cdef void drop_cached(Pager* pager, Frame* heir) noexcept nogil:
+    cdef Frame* frame = pager.cached.oldest
+    remove(&pager.cached, frame)
+    _frames.make_empty(&pager.frames, frame, heir)
 
 
 cdef int evict(Pager* pager, Frame* heir, vram_error* error) noexcept nogil:
@@ -124,73 +90,46 @@ cdef int evict(Pager* pager, Frame* heir, vram_error* error) noexcept nogil:
     if pager.cached.length:
         drop_cached(pager, heir)
         return 0
-    cdef Frame* frame = choose_victim(pager)
-    if frame.state == MAPPED:
-        _os.depopulate(frame.address, pager.frame_bytes, frame.arena.fd, file_offset(frame))
-    else:
-        if write_out(pager, frame, error):
+    cdef Frame* frame = pager.leaving.oldest if pager.leaving.length else choose_victim(pager)
+    cdef bint saved = unlist(pager, frame)
+    if frame.state == PRIVATE:
+        if not saved and _frames.write_out(&pager.frames, frame, error):
+            append(&pager.idle, frame)
             return -1
-        bequeath(pager, frame, heir)
-        show_file(pager, frame)  # if this fails the file still has the data, and the next pin tries again
-    remove(&pager.idle, frame)
-    set_state(pager, frame, SPILLED)
+        pager.writing_out = True
+    _frames.make_spilled(&pager.frames, frame, heir)
+    _prefetch.expect(&pager.prefetcher, frame, pager.clock)
     return 0
 
 
 cdef int shrink(Pager* pager, size_t room, Frame* heir, vram_error* error) noexcept nogil:
     """Evict until `room` more frames fit the budget, or only pinned ones are left."""
-    while pager.resident + room > pager.limit and pager.cached.length + pager.idle.length:
-        if evict(pager, heir if pager.resident + room == pager.limit + 1 else NULL, error):
+    while pager.frames.resident + room > pager.limit and evictable(pager):
+        if evict(pager, heir if pager.frames.resident + room == pager.limit + 1 else NULL, error):
             return -1
     return 0
 
 
-cdef int make_private(Pager* pager, Frame* frame, vram_error* error) noexcept nogil:
-    cdef int failure = 0
-    if pager.cached.length and pager.resident >= pager.peak_live + pager.peak_live // CACHE_SHARE:
+cdef int bring_in(Pager* pager, Frame* frame, bint writing, vram_error* error) noexcept nogil:
+    if frame.state == SPILLED:
+        _prefetch.forget(&pager.prefetcher, frame)
+    if pager.frames.resident >= pager.ceiling and not evictable(pager):
+        # One op wants more than the machine can spare. The system pages its windows in and out as it runs.
+        return 0 if frame.state == MAPPED else _frames.make_mapped(&pager.frames, frame, False, error)
+    if frame.state == SPILLED and not writing:
+        return shrink(pager, 1, NULL, error) or _frames.make_mapped(&pager.frames, frame, True, error)
+    if pager.cached.length and pager.frames.resident >= pager.peak_live + pager.peak_live // CACHE_SHARE:
         drop_cached(pager, frame)  # so holes between blocks cost address space, not RAM
     elif shrink(pager, frame.state != MAPPED, frame, error):
         return -1
-    if frame.windowed:
-        failure = show_memory(pager, frame)
-        if failure:
-            return _errors.no_host_memory(error, pager.frame_bytes, failure)
-    if frame.state != EMPTY:
-        failure = _os.read_file(frame.arena.fd, file_offset(frame), frame.address, pager.frame_bytes)
-        if failure:
-            if show_file(pager, frame):
-                set_state(pager, frame, SPILLED)
-            return _errors.spill_failed(error, "read", pager.spill_dir, failure)
-        if frame.state == SPILLED:
-            pager.bytes_read += pager.frame_bytes
-    set_state(pager, frame, PRIVATE)
-    return 0
+    return _frames.make_private(&pager.frames, frame, error)
 
 
-cdef int make_mapped(Pager* pager, Frame* frame, vram_error* error) noexcept nogil:
-    if shrink(pager, 1, NULL, error):
-        return -1
-    cdef int failure = 0 if frame.windowed else show_file(pager, frame)
-    if not failure:
-        failure = _os.populate(frame.address, pager.frame_bytes)
-    if failure:
-        return _errors.spill_failed(error, "read", pager.spill_dir, failure)
-    pager.bytes_read += pager.frame_bytes
-    set_state(pager, frame, MAPPED)
-    return 0
-
-
-cdef inline int bring_in(Pager* pager, Frame* frame, bint writing, vram_error* error) noexcept nogil:
-    if frame.state == PRIVATE:
-        return 0
+cdef inline bint is_ready(Frame* frame, bint writing) noexcept nogil:
     if frame.state == MAPPED:
         # Replacing the mapping under another thread would break its access, so then write through the window.
-        if writing and (frame.pins == 1 or frame.pinner == _os.thread_id()):
-            return make_private(pager, frame, error)
-        return 0
-    if frame.state == SPILLED and not writing:
-        return make_mapped(pager, frame, error)
-    return make_private(pager, frame, error)
+        return not writing or not (frame.pins == 1 or frame.pinner == _os.thread_id())
+    return frame.state == PRIVATE
 
 
 cdef void claim(Pager* pager, Arena* arena, size_t first, size_t last) noexcept nogil:
@@ -212,38 +151,59 @@ cdef void disown(Pager* pager, Arena* arena, size_t first, size_t last) noexcept
         frame = &arena.frames[i]
         if arena.users[i] or frame.state == EMPTY:
             continue
-        if in_ram(frame.state):
-            remove(&pager.idle, frame)
+        if frame.state == SPILLED:
+            _prefetch.forget(&pager.prefetcher, frame)
+        else:
+            unlist(pager, frame)
         if frame.state == PRIVATE:
             append(&pager.cached, frame)
         else:
-            show_memory(pager, frame)
-            set_state(pager, frame, EMPTY)
+            _frames.make_empty(&pager.frames, frame, NULL)
         if frame.on_disk:
-            _os.punch_hole(arena.fd, file_offset(frame), pager.frame_bytes)
-            frame.on_disk = False
+            _frames.release_disk(&pager.frames, frame)
 
 
 cdef int pin(Pager* pager, Arena* arena, size_t first, size_t last, int mode, vram_error* error) noexcept nogil:
     """Bring claimed frames into RAM and hold them there, over the budget if nothing else can go."""
     cdef size_t reader = _os.thread_id() if mode == VRAM_READ else 0, i
+    cdef uint64_t waiting_since = 0
+    cdef int failure = 0
     cdef Frame* frame
     pager.clock += 1
     for i in range(first, last + 1):  # all first, so that none is evicted to make room for another
         frame = &arena.frames[i]
-        if frame.pins == 0 and in_ram(frame.state):
-            remove(&pager.idle, frame)
+        if frame.pins == 0 and in_ram(frame.state) and unlist(pager, frame) and not mode & VRAM_WRITE:
+            _frames.make_spilled(&pager.frames, frame, NULL)  # mapped from the file, it need not be written again
         frame.pins += 1
         frame.arena, frame.address = arena, arena.base + (i << arena.frame_shift)
         record_use(&frame.history, pager.clock)
+        pager.hits += in_ram(frame.state)
+        if frame.state == SPILLED:
+            pager.misses += 1
+            if pager.frames.resident + (i - first) < pager.ceiling:
+                _prefetch.fetch(&pager.prefetcher, frame)  # so that the frames are read side by side
     for i in range(first, last + 1):
         frame = &arena.frames[i]
-        if bring_in(pager, frame, mode & VRAM_WRITE, error):
-            unpin(pager, arena, first, last)
-            return -1
+        if not is_ready(frame, mode & VRAM_WRITE):
+            if not waiting_since and (frame.state != EMPTY or needs_eviction(pager, 1)):
+                waiting_since = _os.nanoseconds()
+            failure = bring_in(pager, frame, mode & VRAM_WRITE, error)
+            if failure:
+                unpin(pager, arena, first, last)
+                break
         frame.pinner = reader if frame.pins == 1 or frame.pinner == reader else 0
-        pager.peak_live = max(pager.peak_live, pager.resident - pager.cached.length)
-    return 0
+        pager.peak_live = max(pager.peak_live, pager.frames.resident - pager.cached.length)
+    if waiting_since:
+        pager.wait_nanoseconds += _os.nanoseconds() - waiting_since
+    if pager.writing_out:
+        write_behind(pager)
+    if pager.frames.spilled:
+        _prefetch.advance(&pager.prefetcher, pager.clock)
+    return failure
+
+
+cdef inline bint needs_eviction(Pager* pager, size_t room) noexcept nogil:
+    return pager.frames.resident - pager.cached.length + room > pager.limit
 
 
 cdef void unpin(Pager* pager, Arena* arena, size_t first, size_t last) noexcept nogil:
@@ -257,29 +217,14 @@ cdef void unpin(Pager* pager, Arena* arena, size_t first, size_t last) noexcept 
 
 
 cdef int trim(Pager* pager, vram_error* error) noexcept nogil:
-    return shrink(pager, 0, NULL, error)
+    cdef uint64_t waiting_since = _os.nanoseconds() if needs_eviction(pager, 0) else 0
+    cdef int failure = shrink(pager, 0, NULL, error)
+    if waiting_since:
+        pager.wait_nanoseconds += _os.nanoseconds() - waiting_since
+    return failure
 
 
 cdef void empty_cache(Pager* pager) noexcept nogil:
     while pager.cached.length:
         drop_cached(pager, NULL)
-    pager.peak_live = pager.resident
-
-
-cdef bint leave_parent(Pager* pager, Arena* arena) noexcept nogil:
-    """In a forked child, give up the spill file. Returns whether any of the arena's data was only there."""
-    cdef bint needed = False
-    cdef Frame* frame
-    cdef size_t i
-    if arena.fd < 0:
-        return False
-    for i in range(arena.frame_count):
-        frame = &arena.frames[i]
-        if frame.windowed:
-            _os.map_file(frame.address, pager.frame_bytes, arena.fd, file_offset(frame), False)
-        if frame.on_disk:
-            frame.on_disk = False
-            needed |= frame.state != PRIVATE
-    _os.close_file(arena.fd)
-    arena.fd = -1
-    return needed
+    pager.peak_live = pager.frames.resident

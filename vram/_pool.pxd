@@ -18,6 +18,7 @@ cdef struct Pool:
     size_t references  # retains and blocks
     size_t retains
     bint forked  # unusable: some of the data is in the parent process's spill file
+    bint announced  # that it spills
     unsigned frame_shift
     vram_stats stats  # the pager keeps its own
     Pager pager
@@ -27,5 +28,5 @@ cdef struct Pool:
     Heap heaps[2]  # small and large blocks, apart so that a small one does not keep a large one's frame alive
 
 
-cdef Pool* create(size_t size, size_t ram, const char* spill_dir) noexcept nogil
+cdef Pool* create(size_t size, size_t ram, size_t ceiling, const char* spill_dir) noexcept nogil
 cdef vram_api* api() noexcept nogil

@@ -4,7 +4,7 @@ from libc.errno cimport ENOMEM
 from libc.stdlib cimport calloc, free
 from libc.string cimport strdup
 
-from vram cimport _arena, _blocks, _errors, _os, _pager
+from vram cimport _arena, _blocks, _errors, _frames, _notice, _os, _pager
 from vram._api cimport VRAM_WRITE, vram_api, vram_error, vram_stats
 from vram._arena cimport Arena, frame_at
 from vram._blocks cimport Block, Heap
@@ -32,14 +32,14 @@ cdef inline Pool* owner(Block* block) noexcept nogil:
 
 # Lifetime
 
-cdef Pool* create(size_t size, size_t ram, const char* spill_dir) noexcept nogil:
+cdef Pool* create(size_t size, size_t ram, size_t ceiling, const char* spill_dir) noexcept nogil:
     """A retained pool, or NULL if there is no memory for its record."""
     global pools
     cdef Pool* pool = <Pool*>calloc(1, sizeof(Pool))
     if pool == NULL:
         return NULL
-    pool.pager.spill_dir = strdup(spill_dir)
-    if pool.pager.spill_dir == NULL:
+    pool.pager.frames.spill_dir = strdup(spill_dir)
+    if pool.pager.frames.spill_dir == NULL:
         free(pool)
         return NULL
     _os.pthread_mutex_init(&pool.lock, NULL)
@@ -48,8 +48,7 @@ cdef Pool* create(size_t size, size_t ram, const char* spill_dir) noexcept nogil
     pool.frame_shift = LARGEST_FRAME_SHIFT
     while pool.frame_shift > SMALLEST_FRAME_SHIFT and min(size, ram) >> pool.frame_shift < FEWEST_FRAMES:
         pool.frame_shift -= 1
-    pool.pager.frame_bytes = <size_t>1 << pool.frame_shift
-    pool.pager.limit = ram >> pool.frame_shift
+    _pager.init(&pool.pager, pool.frame_shift, ram, ceiling)
     pool.nowhere.pool, pool.nowhere.heap = pool, &pool.heaps[0]
     lock(&pools_lock)
     pool.next, pools = pools, pool
@@ -69,13 +68,14 @@ cdef void unlock_or_destroy(Pool* pool) noexcept nogil:
         link = &link[0].next
     link[0] = pool.next
     unlock(&pools_lock)
+    _pager.destroy(&pool.pager)
     while pool.arenas != NULL:
         arena, pool.arenas = pool.arenas, pool.arenas.next
         _arena.destroy(arena)
     _blocks.clear(&pool.heaps[0])
     _blocks.clear(&pool.heaps[1])
     _os.pthread_mutex_destroy(&pool.lock)
-    free(pool.pager.spill_dir)
+    free(pool.pager.frames.spill_dir)
     free(pool)
 
 
@@ -102,6 +102,7 @@ cdef void before_fork() noexcept nogil:
     cdef Pool* pool = pools
     while pool != NULL:
         lock(&pool.lock)
+        _pager.stop_threads(&pool.pager)
         pool = pool.next
 
 
@@ -119,7 +120,7 @@ cdef void after_fork_in_child() noexcept nogil:
     while pool != NULL:
         arena = pool.arenas
         while arena != NULL:
-            pool.forked |= _pager.leave_parent(&pool.pager, arena)
+            pool.forked |= _frames.leave_parent(&pool.pager.frames, arena)
             arena = arena.next
         pool = pool.next
     after_fork()
@@ -129,7 +130,7 @@ cdef void after_fork_in_child() noexcept nogil:
 
 cdef Block* add_arena(Pool* pool, Heap* heap, size_t size, vram_error* error) noexcept nogil:
     """Address space is free, so take plenty: blocks merge only within an arena, and each has a file."""
-    cdef size_t needed = (size + pool.pager.frame_bytes - 1) >> pool.frame_shift, held = 0
+    cdef size_t needed = (size + pool.pager.frames.frame_bytes - 1) >> pool.frame_shift, held = 0
     cdef size_t usual = SMALL_ARENA_FRAMES if heap == &pool.heaps[0] else LARGE_ARENA_FRAMES
     cdef Arena* arena = pool.arenas
     while arena != NULL:
@@ -152,7 +153,7 @@ cdef Block* add_arena(Pool* pool, Heap* heap, size_t size, vram_error* error) no
 
 
 cdef inline Block* carve(Pool* pool, size_t size, vram_error* error) noexcept nogil:
-    cdef Heap* heap = &pool.heaps[size > pool.pager.frame_bytes // 2]
+    cdef Heap* heap = &pool.heaps[size > pool.pager.frames.frame_bytes // 2]
     cdef Block* block
     cdef size_t added
     if size == 0:
@@ -209,6 +210,12 @@ cdef inline void charge(Pool* pool, size_t size) noexcept nogil:
     stats.peak_blocks = max(stats.peak_blocks, stats.blocks)
 
 
+cdef inline void announce_spilling(Pool* pool) noexcept nogil:
+    if pool.pager.frames.bytes_written and not pool.announced:
+        pool.announced = True
+        _notice.spilling_began(pool.pager.frames.spill_dir, pool.stats.allocated, pool.stats.size, pool.stats.ram)
+
+
 cdef int hold(Pool* pool, Block* block, size_t offset, size_t nbytes, int mode, vram_error* error) noexcept nogil:
     cdef Arena* arena = <Arena*>block.segment
     cdef char* start = block.address + offset
@@ -222,6 +229,7 @@ cdef int hold(Pool* pool, Block* block, size_t offset, size_t nbytes, int mode, 
             )
         if _pager.pin(&pool.pager, arena, frame_at(arena, start), frame_at(arena, start + nbytes - 1), mode, error):
             return -1
+        announce_spilling(pool)
     block.pins += 1
     return 0
 
@@ -236,8 +244,9 @@ cdef void let_go(Pool* pool, Block* block, size_t offset, size_t nbytes) noexcep
 
 cdef inline void return_to_budget(Pool* pool) noexcept nogil:
     cdef vram_error ignored  # the data stays in RAM, and the next pin that needs room reports the fault
-    if pool.pager.resident > pool.pager.limit and not pool.forked:
+    if pool.pager.frames.resident > pool.pager.limit and not pool.forked:
         _pager.trim(&pool.pager, &ignored)
+        announce_spilling(pool)
 
 
 # The C interface
@@ -389,10 +398,11 @@ cdef void read_stats(void* handle, vram_stats* stats) noexcept nogil:
     cdef Pool* pool = <Pool*>handle
     lock(&pool.lock)
     stats[0] = pool.stats
-    stats.resident = pool.pager.resident << pool.frame_shift
-    stats.peak_resident = pool.pager.peak_resident << pool.frame_shift
-    stats.spilled = pool.pager.spilled << pool.frame_shift
-    stats.bytes_read, stats.bytes_written = pool.pager.bytes_read, pool.pager.bytes_written
+    stats.resident = pool.pager.frames.resident << pool.frame_shift
+    stats.peak_resident = pool.pager.frames.peak_resident << pool.frame_shift
+    stats.spilled = pool.pager.frames.spilled << pool.frame_shift
+    stats.bytes_read, stats.bytes_written = pool.pager.frames.bytes_read, pool.pager.frames.bytes_written
+    stats.hits, stats.misses, stats.wait_nanoseconds = pool.pager.hits, pool.pager.misses, pool.pager.wait_nanoseconds
     unlock(&pool.lock)
 
 
@@ -400,7 +410,7 @@ cdef void reset_peaks(void* handle) noexcept nogil:
     cdef Pool* pool = <Pool*>handle
     lock(&pool.lock)
     pool.stats.peak_allocated, pool.stats.peak_blocks = pool.stats.allocated, pool.stats.blocks
-    pool.stats.peak_reserved, pool.pager.peak_resident = pool.stats.reserved, pool.pager.resident
+    pool.stats.peak_reserved, pool.pager.frames.peak_resident = pool.stats.reserved, pool.pager.frames.resident
     unlock(&pool.lock)
 
 

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from vram import _host
 from vram._handles import Block, PoolHandle
@@ -22,6 +22,8 @@ _PUBLIC_STATS = (
     "spilled",
     "bytes_read",
     "bytes_written",
+    "hits",
+    "misses",
 )
 
 
@@ -40,9 +42,10 @@ class VirtualVRAM:
         spill_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         self._size = parse_size(size, "size")
-        self._ram = _host.default_ram() if ram is None else parse_size(ram, "ram")
+        spare = _host.default_ram()
+        self._ram = spare if ram is None else parse_size(ram, "ram")
         self._spill_dir = _host.spill_folder(spill_dir)
-        self._handle = PoolHandle(self._size, self._ram, os.fsencode(self._spill_dir))
+        self._handle = PoolHandle(self._size, self._ram, spare, os.fsencode(self._spill_dir))
         self._storage = TensorStorage(self._handle)
 
     @property
@@ -73,10 +76,14 @@ class VirtualVRAM:
         """Return the memory of freed blocks to the system."""
         self._handle.empty_cache()
 
-    def stats(self) -> dict[str, int]:
+    def stats(self) -> dict[str, Any]:
         """The pool's counters, taken at one instant."""
         stats = self._handle.stats()
-        return {name: stats[name] for name in _PUBLIC_STATS}
+        return {
+            **{name: stats[name] for name in _PUBLIC_STATS},
+            "hit_rate": stats["hits"] / (stats["hits"] + stats["misses"]) if stats["misses"] else 1.0,
+            "disk_wait_seconds": stats["wait_nanoseconds"] / 1e9,
+        }
 
     def reset_peak_stats(self) -> None:
         """Start each `peak_` counter again from its present value."""

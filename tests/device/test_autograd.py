@@ -1,3 +1,4 @@
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.device.compare import assert_identical
+from tests.device.compare import assert_identical, gradients
 from tests.helpers import python
 
 
@@ -19,6 +20,9 @@ def test_backward_from_any_thread_after_a_cpu_backward():
         thread.start()
         thread.join()
         assert x.grad.tolist() == [3, 3]
+        scripted = torch.jit.CompilationUnit("def f(x):\\n    (x * 2).sum().backward()\\n").f  # starts in C++
+        scripted(x)
+        assert x.grad.tolist() == [5, 5]
     """)
 
 
@@ -39,12 +43,12 @@ def test_scripts_that_end_right_after_backward_exit_cleanly():
 def test_backward_runs_on_the_calling_thread(vgpu):
     def work(factor):
         x, threads = vgpu.ones(3, requires_grad=True), []
-        x.register_hook(lambda _: threads.append(torch.autograd.is_multithreading_enabled()))
+        x.register_hook(lambda _: threads.append(threading.get_ident()))
         (x * factor).sum().backward()
-        return x.grad.tolist(), threads, torch.autograd.is_multithreading_enabled()
+        return x.grad.tolist(), threads == [threading.get_ident()]
 
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(work, range(20))) == [([factor] * 3, [False], True) for factor in range(20)]
+        assert list(pool.map(work, range(20))) == [([factor] * 3, True) for factor in range(20)]
 
 
 def test_a_graph_across_devices(vgpu, second):
@@ -85,3 +89,19 @@ def test_version_counters_and_inference_mode(vgpu):
     with torch.inference_mode():
         inferred = (y + 1).mul_(2)
     assert inferred.is_inference() and not (inferred + 1).is_inference() and (y + 1)._version == 0
+
+
+@pytest.mark.parametrize("dimensions", [2, 3])
+@pytest.mark.parametrize("channels_last", ["input", "weight"])
+def test_compiled_channels_last_convolutions(vgpu, dimensions, channels_last):
+    convolution, layout = {2: (nn.Conv2d, torch.channels_last), 3: (nn.Conv3d, torch.channels_last_3d)}[dimensions]
+    model = nn.Sequential(convolution(4, 4, 3), nn.GroupNorm(2, 4), convolution(4, 4, 3), nn.Flatten()).vgpu()
+    x = vgpu.randn(2, 4, *[7] * dimensions)
+    if channels_last == "input":
+        x = x.to(memory_format=layout)
+    else:
+        model.to(memory_format=layout)
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="aot_eager", dynamic=False)
+    eager, traced = (gradients(f(x), list(model.parameters())) for f in (model, compiled))
+    torch.testing.assert_close(traced, eager, rtol=1e-3, atol=1e-3)

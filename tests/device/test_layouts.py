@@ -6,6 +6,8 @@ from torch import nn
 from torch.testing._internal.common_methods_invocations import op_db
 
 from tests.device.compare import assert_identical, copy_to, gradients, tensors
+from vgpu import VGPUDevice
+from vram import VirtualVRAM
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -121,3 +123,24 @@ def test_transformer_fast_path_with_padding(any_vgpu):
         expected = model(x, src_key_padding_mask=padding)
         assert_identical(model.vgpu()(x.vgpu(), src_key_padding_mask=padding.vgpu()), expected)
     assert any_vgpu.vram._handle.stats()["scratch"] == 0
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_modules_with_sparse_parameters_and_gradients_move_whole(vgpu, layout):
+    module = nn.Embedding(4, 2, sparse=True)
+    module.extra = nn.Parameter(torch.eye(2).to_sparse(layout=layout))
+    module(torch.tensor([1])).sum().backward()
+    for device in ("vgpu", "cpu"):
+        module.to(device)
+        assert module.extra.detach().values().device.type == module.weight.grad._values().device.type == device
+        assert module.extra.to_dense().tolist() == [[1, 0], [0, 1]]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_running_out_in_a_sparse_update_keeps_the_operand(layout):
+    vgpu, dense = VGPUDevice(VirtualVRAM("1MiB")), torch.eye(300)
+    sparse, other = (matrix.to_sparse(layout=layout).vgpu() for matrix in (dense, dense.roll(1, 0)))
+    _ballast = vgpu.vram.allocate(vgpu.vram.size - vgpu.vram.stats()["allocated"] - 5000)
+    with pytest.raises(torch.OutOfMemoryError):
+        sparse.add_(other)
+    assert_identical(sparse, dense.to_sparse(layout=layout))

@@ -1,9 +1,12 @@
 """What a card refuses, and the near misses that it allows."""
 
+from multiprocessing.reduction import ForkingPickler
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader
 
 from tests.helpers import MiB, process_memory
 from vgpu import VGPUDevice
@@ -65,6 +68,15 @@ def test_host_only_things_are_refused(vgpu):
         torch.randn(2, generator=torch.Generator("vgpu"))
     with pytest.raises(RuntimeError, match="only dense CPU tensors can be pinned"):
         x.pin_memory()
+
+
+def test_sharing_between_processes_is_refused(vgpu):
+    x = vgpu.ones(4, 2)
+    workers = DataLoader(x, num_workers=1, timeout=60)
+    for share in (x.share_memory_, lambda: ForkingPickler.dumps(x), lambda: list(workers)):
+        with pytest.raises(NotImplementedError, match=r"cannot be shared.*cpu\(\)"):
+            share()
+    assert ForkingPickler.loads(ForkingPickler.dumps(x.cpu().share_memory_())).is_shared()
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")

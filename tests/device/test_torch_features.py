@@ -226,7 +226,8 @@ def test_custom_op_with_a_cpu_kernel(any_vgpu):
         library.define("cuda_only(Tensor x) -> Tensor")
         library.impl("double", lambda x: kept.append(x) or torch.from_numpy(x.numpy() * 2), "CPU")
         library.impl("cuda_only", torch.clone, "CUDA")
-        result = torch.ops.vgpu_test.double(any_vgpu.ones(3))
+        result = torch.ops.vgpu_test.double(operand := any_vgpu.ones(3))
+        operand.resize_(1000)
         with pytest.raises(NotImplementedError, match="vgpu_test::cuda_only"):
             torch.ops.vgpu_test.cuda_only(result)
     assert result.is_vgpu and (result + any_vgpu.full((3,), 5)).tolist() == [7, 7, 7]

@@ -3,6 +3,8 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -44,6 +46,81 @@ def test_a_loop_reads_only_what_does_not_fit_and_writes_once():
         assert intact(blocks)
     assert vram.stats()["bytes_read"] - before <= 10 * 1.1 * 64 * MiB  # least-recently-used reads all 128 MiB
     assert vram.stats()["bytes_written"] <= 128 * MiB
+
+
+def test_hits_misses_and_waiting_are_counted():
+    vram = VirtualVRAM(ram="16MiB")
+    blocks = filled(vram, 4)
+    assert intact(blocks)
+    assert [vram.stats()[name] for name in ("hits", "misses", "hit_rate", "disk_wait_seconds")] == [8, 0, 1.0, 0.0]
+    assert intact(filled(vram, 8)) and intact(blocks)
+    stats = vram.stats()
+    assert stats["misses"] * 2 * MiB == stats["bytes_read"] and stats["hits"] + stats["misses"] == 32
+    assert stats["hit_rate"] == stats["hits"] / 32 and stats["disk_wait_seconds"] > 0
+
+
+@pytest.mark.parametrize("silenced", [False, True])
+def test_spilling_is_announced_once(tmp_path, silenced):
+    lines = python(f"""
+        import logging
+        from tests.pool.test_pager import *
+        logging.getLogger("vram").disabled = {silenced}
+        assert intact(filled(VirtualVRAM(ram="16MiB"), 4))
+        assert intact(filled(VirtualVRAM(ram="16MiB", spill_dir={str(tmp_path)!r}), 12))
+    """).stderr.splitlines()
+    assert len(lines) == (0 if silenced else 1)
+    assert all(part in line for line in lines for part in (str(tmp_path), "16.00 MiB of RAM", "ram="))
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return condition()
+
+
+def test_the_next_victim_is_written_in_the_background(tmp_path):
+    vram = VirtualVRAM(ram="64MiB", spill_dir=tmp_path)
+    blocks = filled(vram, 17)
+    (file,) = spill_files(tmp_path)
+    assert eventually(lambda: file.stat().st_blocks * 512 > vram.stats()["spilled"] + MiB)
+    assert intact(blocks)
+
+
+@pytest.mark.skipif("_VRAM_POSIX_ONLY" in os.environ, reason="POSIX cannot tell what is in the page cache")
+def test_a_loop_is_read_ahead_from_a_cold_disk():
+    vram = VirtualVRAM(ram="32MiB")
+    blocks = filled(vram, 64)
+    for _ in range(3):
+        assert intact(blocks)
+    for file in spill_files(vram.spill_dir):
+        with file.open("rb") as opened:
+            os.fsync(opened)
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def is_cached(block):
+        answer = ctypes.c_ubyte()
+        assert ctypes.CDLL(None).mincore(ctypes.c_void_p(block.address), 1, ctypes.byref(answer)) == 0
+        return answer.value & 1
+
+    if sum(map(is_cached, blocks)) > 16:
+        pytest.skip("this file system keeps its page cache")
+    assert intact(blocks[:20])
+    assert eventually(lambda: all(map(is_cached, blocks[34:42])))
+    assert vram.stats()["peak_resident"] == 32 * MiB
+
+
+def test_alternating_states_take_few_mappings():
+    def mappings():
+        return Path("/proc/self/maps").read_text().count("\n")
+
+    before, stride = mappings(), 20 * MiB
+    block = VirtualVRAM("100GiB", ram="512KiB").allocate("100GiB")
+    for offset in range(0, block.nbytes, stride):  # 5,120 frames with data, and empty ones between them
+        block.view(offset, 8)[:] = offset.to_bytes(8, "little")
+    for offset in range(0, block.nbytes, 3 * stride):
+        assert block.view(offset, 8, readonly=offset % 7 > 3) == offset.to_bytes(8, "little")
+    assert mappings() - before < 100
 
 
 def test_freed_data_is_never_written():

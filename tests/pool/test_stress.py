@@ -1,7 +1,10 @@
 """Random work on the allocator and pager, with every block's contents and the pool's invariants checked."""
 
+import contextlib
+import os
 import random
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,7 +12,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from tests.helpers import KiB, MiB
+from tests.helpers import KiB, MiB, spill_files
 from vram import OutOfMemoryError, VirtualVRAM
 from vram._invariants import check
 
@@ -25,9 +28,10 @@ def rounded(nbytes):
 
 
 class PoolMachine(RuleBasedStateMachine):
-    @initialize(ram=st.sampled_from([1, FRAME, 3 * FRAME, 8 * FRAME]))
-    def create(self, ram):
-        self.vram = VirtualVRAM(CAPACITY, ram=ram)
+    @initialize(ram=st.sampled_from([1, FRAME, 3 * FRAME, 8 * FRAME, 15 * FRAME]), spare=st.sampled_from([1, CAPACITY]))
+    def create(self, ram, spare):
+        with mock.patch("vram._host.default_ram", return_value=spare):  # past it, pins are served from the file
+            self.vram = VirtualVRAM(CAPACITY, ram=ram)
         self.blocks = []  # each with the bytes that it should hold, and which of them were ever written
         self.views = []
         self.random = np.random.default_rng(0)
@@ -125,9 +129,17 @@ def test_many_equal_holes_are_taken_lowest_first():
     check(vram._handle)
 
 
-@pytest.mark.parametrize(("ram", "largest", "steps"), [("512KiB", 200 * KiB, 2000), ("16MiB", 5 * MiB, 200)])
-def test_threads(ram, largest, steps):
-    vram = VirtualVRAM("4GiB", ram=ram)
+def chill(folder):
+    """Drops the spill files from the page cache, which puts the prefetching threads to work."""
+    with contextlib.suppress(OSError):  # another thread may close one
+        for file in spill_files(folder):
+            with file.open("rb") as opened:
+                os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@pytest.mark.parametrize(("ram", "largest", "steps"), [("512KiB", 200 * KiB, 2000), ("128MiB", 12 * MiB, 200)])
+def test_threads(ram, largest, steps, tmp_path):
+    vram = VirtualVRAM("4GiB", ram=ram, spill_dir=tmp_path)
 
     def work(seed):
         rng, mine = random.Random(seed), []
@@ -147,6 +159,7 @@ def test_threads(ram, largest, steps):
                 mine.append((block, value ^ 0x5A))
             else:
                 vram.empty_cache()
+                chill(tmp_path)
         return mine
 
     with ThreadPoolExecutor(6) as threads:

@@ -5,7 +5,7 @@ import threading
 import torch
 from torch.utils import backend_registration
 
-from vgpu._backend import autograd, composites, device_module, hub_kernels, optimizers, pools, routes
+from vgpu._backend import autograd, composites, device_module, libraries, optimizers, pools, routes, sharing, tracing
 from vgpu.bridge._library import library
 from vram import _handles
 
@@ -33,6 +33,8 @@ def install() -> None:
         routes.install()
         autograd.install()
         optimizers.install()
-        hub_kernels.install()
+        sharing.install()
+        tracing.install()
         pools.add_device()
         _installed = True
+        libraries.install()

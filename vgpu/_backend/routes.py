@@ -1,4 +1,4 @@
-"""Which of the bridge's two kernels runs each of torch's ops.
+"""Which of the bridge's kernels runs each of torch's ops.
 
 The host route runs the CPU's kernel on CPU aliases of the operands. The device route runs that same kernel
 on the device tensors, which is right when it touches no data itself: it makes views or calls other ops.
@@ -8,7 +8,7 @@ import torch
 
 from vgpu.bridge._library import library
 
-_HOST, _DEVICE = 0, 1  # Route in csrc/kernel.h
+_HOST, _DEVICE, _HOST_BY_ENTRY = range(3)  # Route in csrc/kernel.h
 
 # An entry without an overload name stands for every overload.
 
@@ -25,6 +25,15 @@ _HOST_COMPOSITES = {
     "kaiser_window",
     "mkldnn_convolution",
     "mode.values",
+}
+
+# These are handed every parameter of a model. The foreach ops need no entry: they are composites that loop.
+_BY_ENTRY = {
+    "_amp_foreach_non_finite_check_and_unscale_",
+    "_fused_adagrad_",
+    "_fused_adam_",
+    "_fused_adamw_",
+    "_fused_sgd_",
 }
 
 # These have a CPU kernel, which must see the device tensors.
@@ -109,7 +118,7 @@ def install() -> None:
         for op in _ops_with(cpu_key) - _ops_with(key):
             schema = _schema(op)
             on_device = _is_in(_DEVICE_KERNELS[table], op) or _is_view(schema) or (table != "CPU" and _moves(schema))
-            _register(schema, key, _DEVICE if on_device else _HOST)
+            _register(schema, key, _DEVICE if on_device else _HOST_BY_ENTRY if _is_in(_BY_ENTRY, op) else _HOST)
     composites = _ops_with("CompositeExplicitAutograd") | _ops_with("CompositeExplicitAutogradNonFunctional")
     for op in composites - _ops_with("PrivateUse1"):
         schema = _schema(op)

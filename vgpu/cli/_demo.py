@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     for step, (expected, actual) in enumerate(losses, start=1):
         print(f"{step:<6}{expected:<14.7f}{actual:.7f}", flush=True)
 
-    stats = {name: f"{nbytes >> 20} MiB" for name, nbytes in vgpu.vram.stats().items()}
+    stats = {name: f"{nbytes / 2**20:.0f} MiB" for name, nbytes in vgpu.vram.stats().items()}
     print(f"Peak on the device: {stats['peak_allocated']}. Peak in RAM: {stats['peak_resident']}.")
     print(f"Written to disk: {stats['bytes_written']}. Read back: {stats['bytes_read']}.")
     same = all(torch.equal(a, b.cpu()) for a, b in zip(on_cpu.parameters(), on_device.parameters(), strict=True))

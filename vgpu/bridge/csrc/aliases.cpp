@@ -213,7 +213,7 @@ void Aliases::write_back() {
 
 c10::Storage Aliases::adopt_storage(const c10::Storage& storage) {
   c10::StorageImpl& host = *storage.unsafeGetStorageImpl();
-  if (Twin* twin = find_twin(&host)) return twin->share_device();
+  if (Twin* twin = find_twin(&host)) return c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(twin->device);
   if (storage.use_count() == 1 && adopt_scratch(host._mutable_data_ptr_no_checks(), index_)) {
     host.set_allocator(device_allocator());
     return storage;
@@ -260,10 +260,11 @@ void Aliases::end() noexcept {
     Twin& twin = twins_[i];
     if (is_sole_owner(twin.host)) {
       twin.host->reset();
-    } else {  // the kernel kept an alias, which from now on keeps the device storage alive
-      if (void* data = twin.host->mutable_data(); data == twin.device->data()) {
-        const auto release = [](void* held) { delete static_cast<c10::Storage*>(held); };
-        twin.host->set_data_ptr_noswap({data, new c10::Storage(twin.share_device()), release, c10::kCPU});
+    } else {
+      // The kernel kept an alias. A pin of no bytes keeps the block from being reused under it.
+      if (void* block = block_of(*twin.device)) {
+        const auto release = [](void* pin) { delete static_cast<Pin*>(pin); };
+        twin.host->set_data_ptr_noswap({vram.address(block), new Pin(block, 0, 0, VRAM_READ), release, c10::kCPU});
       }
       twin.host.reset();
     }

@@ -42,8 +42,6 @@ class Aliases {
     c10::StorageImpl* device = nullptr;
     const void* data = nullptr;  // as it was lent
     size_t first_written = 0;
-
-    c10::Storage share_device() const { return c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(device); }
   };
 
   // A sparse or nested tensor and its stand-in. See layouts.cpp.
@@ -51,6 +49,7 @@ class Aliases {
     at::Tensor device, host;
     Access access;
     std::vector<at::Tensor> members;  // of `device`, as they were lent
+    std::vector<at::Tensor> drafts;  // if it is written: the copies of them that the kernel works on
   };
 
   // Positions by address: a scan for the usual few, a hash table for long lists.

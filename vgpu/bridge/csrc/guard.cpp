@@ -1,5 +1,6 @@
 // The current device, streams and events. Every op is done when it returns, so a stream is only a name
 // and an event is only a time.
+#include <c10/core/AutogradState.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <atomic>
@@ -40,6 +41,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void synchronizeDevice(c10::DeviceIndex index) const override { resolve(index); }
 
   c10::Stream getStream(c10::Device device) const override {
+    // Autograd asks this before it picks a thread for a node. See _backend/autograd.py for why it must not;
+    // this covers the backward passes that start in C++.
+    c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
     return stream_on(device, current_streams[resolve(device.index())]);
   }
   c10::Stream getDefaultStream(c10::Device device) const override { return stream_on(device, 0); }

@@ -84,9 +84,26 @@ void run_on_device(const c10::OperatorHandle& op, const Plan& plan, Stack& stack
   op.redispatchBoxed(plan.cpu_keys, &stack);
 }
 
+// For ops that return nothing, and treat entry i of all their lists apart from the other entries.
+void run_by_entry(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
+  const Arguments arguments = torch::jit::last(stack, plan.parameters.size());
+  const auto length = [](const c10::IValue& value) { return value.isTensorList() ? value.toListRef().size() : 0; };
+  const size_t entries = length(arguments[0]);
+  const auto is_odd = [&](const c10::IValue& value) { return length(value) != 0 && length(value) != entries; };
+  if (entries <= 1 || std::ranges::any_of(arguments, is_odd)) return run_on_host(op, plan, stack);
+  for (size_t entry = 0; entry < entries; ++entry) {
+    Stack one = arguments.vec();
+    for (c10::IValue& value : one) {
+      if (length(value)) value = c10::List<at::Tensor>({value.toListRef()[entry].toTensor()});
+    }
+    run_on_host(op, plan, one);
+  }
+  torch::jit::drop(stack, arguments.size());
+}
+
 struct BoxedKernel final : c10::OperatorKernel {
   BoxedKernel(Plan plan, Route route)
-      : plan(std::move(plan)), run(route == Route::host ? run_on_host : run_on_device) {}
+      : plan(std::move(plan)), run(route == Route::host ? run_on_host : route == Route::device ? run_on_device : run_by_entry) {}
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, Stack* stack) { run(op, plan, *stack); }
 
   const Plan plan;

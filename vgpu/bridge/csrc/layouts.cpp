@@ -91,7 +91,13 @@ at::Tensor Aliases::lend_compound(const at::Tensor& tensor, Access access) {
     SparseParts parts(tensor);
     compound.members = parts.members;
     for (at::Tensor& member : parts.members) member = lend(member, access);
-    if (!compound.host.defined()) compound.host = parts.build();
+    if (!compound.host.defined()) {
+      // A kernel may overwrite one member and outgrow another. On copies, running out of memory loses nothing.
+      if (access != Access::read) {
+        for (at::Tensor& member : parts.members) compound.drafts.push_back(member = member.clone());
+      }
+      compound.host = parts.build();
+    }
   }
   if (tensor.requires_grad() && !compound.host.is_inference()) compound.host.set_requires_grad(true);
   return compound.host;
@@ -100,7 +106,17 @@ at::Tensor Aliases::lend_compound(const at::Tensor& tensor, Access access) {
 void Aliases::write_back(const Compound& compound) {
   if (compound.access == Access::read || compound.host.is_nested()) return;
   SparseParts parts(compound.host);
-  for (at::Tensor& member : parts.members) member = adopt(std::move(member));
+  std::vector<size_t> in_place;
+  for (size_t i = 0; i < parts.members.size(); ++i) {
+    at::Tensor& member = parts.members[i];
+    if (!compound.drafts.empty() && member.is_same(compound.drafts[i]) && member.sizes() == compound.members[i].sizes()) {
+      in_place.push_back(i);
+      member = compound.members[i];
+    } else {
+      member = adopt(std::move(member));
+    }
+  }
+  for (const size_t i : in_place) lend(compound.members[i], Access::read).copy_(compound.drafts[i]);  // pinned already
   parts.assign_to(compound.device);
 }
 

@@ -94,10 +94,10 @@ void record_stream(at::Tensor&, c10::Stream) {}  // no work is ever pending
 // Lets `parameter.data = ...` cross to and from the device, which is how Module.to keeps parameters tied.
 // Torch's own answer lists the device types that may do so, and leaves this one out.
 bool can_swap_data(const at::Tensor& self, const at::Tensor& from) {
-  const auto is_plain = [](const at::Tensor& tensor) {
-    return (tensor.is_cpu() || tensor.device().type() == kDevice) && !tensor.is_nested() && !tensor.is_quantized();
+  const auto is_dense = [](const at::Tensor& tensor) {
+    return (tensor.is_cpu() || tensor.device().type() == kDevice) && tensor.key_set().has(c10::DispatchKey::Dense);
   };
-  return self.key_set() == from.key_set() || (is_plain(self) && is_plain(from) && self.layout() == from.layout());
+  return self.key_set() == from.key_set() || (is_dense(self) && is_dense(from));
 }
 
 }  // namespace
@@ -115,7 +115,7 @@ void register_native_kernels() {
       .impl("as_strided", TORCH_FN(at::native::as_strided_tensorimpl))
       .impl("_reshape_alias", TORCH_FN(at::native::_reshape_alias));
   for (const auto key :
-       {c10::DispatchKey::PrivateUse1, c10::DispatchKey::SparsePrivateUse1, c10::DispatchKey::AutogradPrivateUse1}) {
+       {c10::DispatchKey::PrivateUse1, c10::DispatchKey::SparsePrivateUse1, c10::DispatchKey::SparseCsrPrivateUse1, c10::DispatchKey::AutogradPrivateUse1}) {
     library("aten", key).impl("_has_compatible_shallow_copy_type", TORCH_FN(can_swap_data));
   }
   // Without this, attention takes the path that is quadratic in memory, and gives other values than the CPU's.

@@ -8,17 +8,11 @@ Setting USE_HUB_KERNELS=0 is no cure: it makes `train()` raise for a model that 
 import sys
 from types import ModuleType
 
-from wrapt import register_post_import_hook
-
 from vgpu._backend import pools
 
 
-def _accept_device(kernels: ModuleType) -> None:
+def adapt(kernels: ModuleType) -> None:
     module = sys.modules.get(getattr(getattr(kernels, "kernelize", None), "__module__", ""))
     validate = getattr(module, "_validate_device_type", None)
     if validate is not None:  # else it is another package of that name, or a version with no such list
         vars(module)["_validate_device_type"] = lambda name: None if name == pools.NAME else validate(name)
-
-
-def install() -> None:
-    register_post_import_hook(_accept_device, "kernels")

@@ -1,0 +1,96 @@
+"""A GPT-2 of 1 GB with only a share of its working set in RAM."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+
+from benchmarks.models import gpt2
+from benchmarks.worker import Work, memory
+from vgpu import VGPUDevice
+from vram import VirtualVRAM
+
+LAYERS, WIDTH = 16, 1024
+MiB = 1 << 20
+WORKING_SET = {"decode": 970 * MiB, "prefill": 1080 * MiB, "training": 4700 * MiB}  # the pool's peak, rounded
+
+
+def decode(model, device):
+    """One token, from a context that stays the same length."""
+    with torch.no_grad():
+        cache = model.eval()(torch.arange(32, device=device)[None], use_cache=True).past_key_values
+    token = torch.tensor([[7]], device=device)
+
+    @torch.no_grad()
+    def step():
+        model(token, past_key_values=cache, use_cache=True).logits.argmax().item()
+        cache.crop(-1)
+
+    return step
+
+
+def prefill(model, device):
+    tokens = torch.arange(512, device=device)[None]
+    return torch.no_grad()(lambda: model.eval()(tokens, use_cache=True, logits_to_keep=1))
+
+
+def training(model, device):
+    tokens, optimizer = torch.arange(512, device=device).view(4, 128), torch.optim.AdamW(model.parameters(), lr=1e-4)
+
+    def step():
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+JOBS = {"decode": decode, "prefill": prefill, "training": training}
+
+
+def drop_page_cache(files):
+    """Writes the files out and forgets them, except for the pages that are mapped in."""
+    for path in files:
+        with open(path, "rb") as file:
+            os.fdatasync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def spill_files(vram):
+    links = [link for link in Path("/proc/self/fd").iterdir() if link.is_symlink()]
+    return [link for link in links if os.readlink(link).startswith(f"{vram.spill_dir}/")]
+
+
+def on_pool(job, share, cold, layers=LAYERS, width=WIDTH, working_set=None):
+    vram = VirtualVRAM("1TiB", ram=int((working_set or WORKING_SET[job]) * share))
+    device, before = VGPUDevice(vram).device(), {}
+    step = JOBS[job](gpt2(device, layers, width), device)
+
+    def prepare():
+        if cold:
+            drop_page_cache(spill_files(vram))
+        vram.reset_peak_stats()
+        Path("/proc/self/clear_refs").write_text("5")  # resets the process's peak
+        before.update(vram.stats(), outside=memory("VmRSS") - vram.stats()["resident"])
+
+    def remark():
+        stats = vram.stats()
+        read, written = (stats[name] - before[name] for name in ("bytes_read", "bytes_written"))
+        return (
+            f"working set {stats['peak_allocated'] >> 20} MiB, ram {vram.ram >> 20} MiB, "
+            f"peak over ram {(memory('VmHWM') - before['outside'] - vram.ram) / MiB:.0f} MiB, "
+            f"read {read / (stats['peak_allocated'] - vram.ram):.2f} x the difference, wrote {written >> 20} MiB"
+        )
+
+    return Work(step, prepare=prepare, remark=remark)
+
+
+def with_accelerate(job, share, cold):
+    import accelerate
+
+    folder, model = tempfile.TemporaryDirectory(dir=VirtualVRAM().spill_dir), gpt2(torch.device("cpu"), LAYERS, WIDTH)
+    budget = {"cpu": int(WORKING_SET[job] * share)}
+    device_map = accelerate.infer_auto_device_map(model, budget, no_split_module_classes=["GPT2Block"])
+    model = accelerate.dispatch_model(model, device_map, main_device="cpu", offload_dir=folder.name)
+    return Work(JOBS[job](model, "cpu"), prepare=lambda: drop_page_cache(Path(folder.name).iterdir() if cold else []))

@@ -1,0 +1,120 @@
+"""Streams safetensors files into and out of the pool.
+
+The library refuses the device's name when it loads, and when it saves it first copies every tensor to the CPU.
+"""
+
+import functools
+import json
+import os
+import sys
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from vgpu._backend import pools
+
+_PIECE_BYTES = 4 << 20
+
+
+def _replace_everywhere(original: object, replacement: object) -> None:
+    """Modules that are loaded already hold the original under names of their own."""
+    for module in list(sys.modules.values()):
+        names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+        names.update({name: replacement for name, value in list(names.items()) if value is original})
+
+
+class _OnDevice:
+    """A file or slice that is open for the CPU, and hands out its tensors on the device."""
+
+    def __init__(self, source: Any, device: torch.device) -> None:
+        self._source, self._device = source, device
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._source, name)
+
+    def __enter__(self) -> "_OnDevice":
+        self._source.__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._source.__exit__(*exception)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._source[index].to(self._device)
+
+    def get_slice(self, name: str) -> "_OnDevice":
+        return _OnDevice(self._source.get_slice(name), self._device)
+
+    def get_tensor(self, name: str) -> Any:
+        return self._source.get_tensor(name).to(self._device)
+
+    def get_tensors(self) -> dict[str, Any]:
+        return {name: self.get_tensor(name) for name in self._source.offset_keys()}
+
+
+def adapt_loading(safetensors: ModuleType) -> None:
+    original = safetensors.safe_open
+
+    @functools.wraps(original, updated=())
+    class safe_open:
+        def __new__(cls, filename: Any, framework: str, device: Any = "cpu", **options: Any) -> Any:
+            if str(device).partition(":")[0] != pools.NAME:
+                return original(filename, framework, device, **options)
+            return _OnDevice(original(filename, framework, "cpu", **options), pools.parse_device(device))
+
+    _replace_everywhere(original, safe_open)
+
+
+def adapt_saving(safetensors_torch: ModuleType) -> None:
+    original = safetensors_torch.save_file
+
+    @functools.wraps(original)
+    def save_file(tensors: Any, filename: Any, metadata: Any = None, **options: Any) -> None:
+        if options or not _can_stream(tensors):
+            original(tensors, filename, metadata, **options)  # which has its own errors for what it refuses
+        else:
+            _stream(tensors, Path(filename), _header(tensors, metadata, safetensors_torch.save))
+
+    _replace_everywhere(original, save_file)
+
+
+def _can_stream(tensors: Any) -> bool:
+    if not isinstance(tensors, dict) or sys.byteorder != "little":
+        return False
+    values = tensors.values()
+    return (
+        all(type(t) in (torch.Tensor, torch.nn.Parameter) and t.layout == torch.strided for t in values)
+        and all(t.is_contiguous() and not t.is_meta and t.dtype != torch.float4_e2m1fn_x2 for t in values)
+        and any(t.device.type == pools.NAME for t in values)
+        and len({t.untyped_storage().data_ptr() for t in values if t.numel()}) == sum(t.numel() > 0 for t in values)
+    )
+
+
+def _header(tensors: dict[str, torch.Tensor], metadata: Any, save: Callable[..., bytes]) -> dict[str, Any]:
+    """The library's own header for empty tensors, which settles the order and dtypes, with the real sizes."""
+    empties = {name: torch.empty(0, dtype=tensor.dtype, device="cpu") for name, tensor in tensors.items()}
+    header: dict[str, Any] = json.loads(save(empties, metadata)[8:])
+    end = 0
+    for name, entry in header.items():
+        if name in tensors:
+            entry.update(shape=list(tensors[name].shape), data_offsets=[end, end := end + tensors[name].nbytes])
+    return header
+
+
+def _stream(tensors: dict[str, torch.Tensor], path: Path, header: dict[str, Any]) -> None:
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")  # so that a failure leaves an earlier file whole
+    try:
+        with partial.open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for tensor in (tensors[name] for name in header if name in tensors and tensors[name].numel()):
+                for piece in tensor.detach().view(-1).split(_PIECE_BYTES // tensor.itemsize):
+                    file.write(piece.to("cpu", copy=True).as_strided(piece.shape, (1,)).view(torch.uint8).numpy().data)
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,26 @@
+from libc.stdint cimport uint64_t
+
+from vram._api cimport vram_error
+from vram._arena cimport Arena, Frame
+
+
+cdef struct Frames:
+    char* spill_dir
+    size_t frame_bytes
+    # Counts of frames:
+    size_t resident, peak_resident  # PRIVATE or MAPPED
+    size_t spilled
+    size_t moved
+    uint64_t bytes_read, bytes_written
+
+
+# The caller holds the pool's lock, and no job is using the frame. After a failure the frame has all its data.
+# `heir`, if not NULL, is about to be made private, and may be given the memory that is released.
+cdef int prepare_file(Frames* frames, Frame* frame, vram_error* error) noexcept nogil
+cdef int write_out(Frames* frames, Frame* frame, vram_error* error) noexcept nogil
+cdef void make_empty(Frames* frames, Frame* frame, Frame* heir) noexcept nogil
+cdef void make_spilled(Frames* frames, Frame* frame, Frame* heir) noexcept nogil
+cdef int make_private(Frames* frames, Frame* frame, vram_error* error) noexcept nogil
+cdef int make_mapped(Frames* frames, Frame* frame, bint populate, vram_error* error) noexcept nogil
+cdef void release_disk(Frames* frames, Frame* frame) noexcept nogil
+cdef bint leave_parent(Frames* frames, Arena* arena) noexcept nogil

@@ -1,0 +1,177 @@
+"""Moves one frame from state to state. The pager decides which, and when.
+
+    EMPTY --pin--> PRIVATE --evict--> SPILLED <--evict, read--> MAPPED
+                      ^------------------'--------write-----------'
+
+There is no dirty bit to get wrong. A PRIVATE frame is always written out, and the other two states are
+shared windows on the spill file, so a write that nobody declared lands in the file.
+
+A process may have 65,530 mappings. Neighbouring windows merge into one, so EMPTY frames below the file's end
+show the file too, and only private frames can cost a mapping each.
+"""
+
+from libc.string cimport memset
+
+from vram cimport _errors, _os
+from vram._api cimport vram_error
+from vram._arena cimport EMPTY, MAPPED, PRIVATE, SPILLED, Arena, Frame, State, file_offset, in_ram
+
+cdef enum:
+    MOST_MOVED = 8192  # memory that has moved never merges with its neighbours
+
+
+cdef inline size_t index_of(Frame* frame) noexcept nogil:
+    return frame - frame.arena.frames
+
+
+cdef void set_state(Frames* frames, Frame* frame, State state) noexcept nogil:
+    frames.resident += <int>in_ram(state) - <int>in_ram(frame.state)
+    frames.spilled += <int>(state == SPILLED) - <int>(frame.state == SPILLED)
+    frames.peak_resident = max(frames.peak_resident, frames.resident)
+    frame.state = state
+
+
+cdef void set_mapping(Frames* frames, Frame* frame, bint windowed, bint moved) noexcept nogil:
+    frames.moved += <int>moved - <int>frame.moved
+    frame.arena.windowed[index_of(frame)], frame.moved = windowed, moved
+
+
+cdef int show_memory(Frames* frames, Frame* frame) noexcept nogil:
+    cdef int failure = _os.map_memory(frame.address, frames.frame_bytes)
+    if not failure:
+        set_mapping(frames, frame, False, False)
+    return failure
+
+
+cdef int map_run(Frames* frames, Arena* arena, size_t first, size_t count, bint shared) noexcept nogil:
+    cdef size_t offset = first << arena.frame_shift, nbytes = count << arena.frame_shift
+    cdef int failure = _os.map_file(arena.base + offset, nbytes, arena.fd, offset, shared)
+    if not failure:
+        _os.set_page_size(arena.base + offset, nbytes, frames.frame_bytes)
+        memset(arena.windowed + first, True, count)
+    return failure
+
+
+cdef int show_file(Frames* frames, Frame* frame) noexcept nogil:
+    """Open a window over the frame, and over the empty ones just below it."""
+    cdef Arena* arena = frame.arena
+    cdef size_t last = index_of(frame), first = last
+    while first and not arena.windowed[first - 1]:
+        if arena.frames[first - 1].state != EMPTY or arena.frames[first - 1].pins:
+            break
+        first -= 1
+    cdef int failure = map_run(frames, arena, first, last - first + 1, True)
+    if not failure:
+        set_mapping(frames, frame, True, False)
+        arena.frames_in_file = max(arena.frames_in_file, last + 1)
+    return failure
+
+
+cdef void release_memory(Frames* frames, Frame* frame, Frame* heir) noexcept nogil:
+    if frame.state == MAPPED:
+        _os.depopulate(frame.address, frames.frame_bytes, frame.arena.fd, file_offset(frame))
+    elif frame.state == PRIVATE and heir != NULL and frames.moved < MOST_MOVED:
+        if _os.move_pages(frame.address, heir.address, frames.frame_bytes):  # spares the system clearing a page
+            set_mapping(frames, heir, False, True)
+
+
+cdef int prepare_file(Frames* frames, Frame* frame, vram_error* error) noexcept nogil:
+    cdef int failure = _os.open_spill_file(frames.spill_dir, &frame.arena.fd) if frame.arena.fd < 0 else 0
+    if failure:
+        return _errors.spill_failed(error, "create", frames.spill_dir, failure)
+    frame.on_disk = True  # even a failed write may take space
+    return 0
+
+
+cdef int write_out(Frames* frames, Frame* frame, vram_error* error) noexcept nogil:
+    if prepare_file(frames, frame, error):
+        return -1
+    cdef int failure = _os.write_file(frame.arena.fd, file_offset(frame), frame.address, frames.frame_bytes)
+    if failure:
+        return _errors.spill_failed(error, "write", frames.spill_dir, failure)
+    frames.bytes_written += frames.frame_bytes
+    return 0
+
+
+cdef void make_empty(Frames* frames, Frame* frame, Frame* heir) noexcept nogil:
+    release_memory(frames, frame, heir)
+    if frame.state == PRIVATE:
+        if index_of(frame) < frame.arena.frames_in_file:
+            show_file(frames, frame)
+        else:
+            show_memory(frames, frame)
+    set_state(frames, frame, EMPTY)
+
+
+cdef void make_spilled(Frames* frames, Frame* frame, Frame* heir) noexcept nogil:
+    """The file must have the frame's data."""
+    release_memory(frames, frame, heir)
+    if frame.state == PRIVATE:
+        show_file(frames, frame)  # if this fails, make_mapped tries again
+    set_state(frames, frame, SPILLED)
+
+
+cdef int make_private(Frames* frames, Frame* frame, vram_error* error) noexcept nogil:
+    cdef int failure = show_memory(frames, frame) if frame.arena.windowed[index_of(frame)] else 0
+    if failure:
+        return _errors.no_host_memory(error, frames.frame_bytes, failure)
+    if frame.state != EMPTY:
+        failure = _os.read_file(frame.arena.fd, file_offset(frame), frame.address, frames.frame_bytes)
+        if failure:
+            if show_file(frames, frame):
+                set_state(frames, frame, SPILLED)
+            return _errors.spill_failed(error, "read", frames.spill_dir, failure)
+        if frame.state == SPILLED:
+            frames.bytes_read += frames.frame_bytes
+    set_state(frames, frame, PRIVATE)
+    return 0
+
+
+cdef int make_mapped(Frames* frames, Frame* frame, bint populate, vram_error* error) noexcept nogil:
+    cdef int failure
+    if frame.state == EMPTY:  # disk space comes first: running out of it through a window is a SIGBUS
+        if prepare_file(frames, frame, error):
+            return -1
+        failure = _os.allocate_space(frame.arena.fd, file_offset(frame), frames.frame_bytes)
+        if failure:
+            release_disk(frames, frame)
+            return _errors.spill_failed(error, "write", frames.spill_dir, failure)
+    failure = 0 if frame.arena.windowed[index_of(frame)] else show_file(frames, frame)
+    if populate and not failure:
+        failure = _os.populate(frame.address, frames.frame_bytes)
+    if failure:
+        return _errors.spill_failed(error, "read", frames.spill_dir, failure)
+    if frame.state == EMPTY:
+        frames.bytes_written += frames.frame_bytes
+    else:
+        frames.bytes_read += frames.frame_bytes
+    set_state(frames, frame, MAPPED)
+    return 0
+
+
+cdef void release_disk(Frames* frames, Frame* frame) noexcept nogil:
+    if frame.on_disk:
+        _os.punch_hole(frame.arena.fd, file_offset(frame), frames.frame_bytes)
+        frame.on_disk = False
+
+
+cdef bint leave_parent(Frames* frames, Arena* arena) noexcept nogil:
+    """In a forked child, give up the spill file. Returns whether any of the arena's data was only there."""
+    cdef bint needed = False
+    cdef size_t i, run = 0
+    if arena.fd < 0:
+        return False
+    for i in range(arena.frame_count):
+        if arena.frames[i].on_disk:
+            arena.frames[i].on_disk = arena.frames[i].job.submitted = False
+            needed |= arena.frames[i].state != PRIVATE
+        run = run + 1 if arena.windowed[i] else 0
+        if run and (i + 1 == arena.frame_count or not arena.windowed[i + 1]):
+            map_run(frames, arena, i + 1 - run, run, False)
+    _os.close_file(arena.fd)
+    arena.fd, arena.frames_in_file = -1, 0
+    if not needed:  # the windows left are empty frames, and must not be taken for windows on a new file
+        for i in range(arena.frame_count):
+            if arena.windowed[i] and not _os.map_memory(arena.base + (i << arena.frame_shift), frames.frame_bytes):
+                arena.windowed[i] = False
+    return needed
