@@ -15,7 +15,9 @@ def gpt2(device, layers=12, width=768):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     with device:
-        return GPT2LMHeadModel(GPT2Config(n_layer=layers, n_embd=width, n_head=width // 64, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0))
+        return GPT2LMHeadModel(
+            GPT2Config(n_layer=layers, n_embd=width, n_head=width // 64, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
+        )
 
 
 def tiny_add(device):

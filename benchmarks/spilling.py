@@ -13,7 +13,7 @@ from vram import VirtualVRAM
 
 LAYERS, WIDTH = 16, 1024
 MiB = 1 << 20
-WORKING_SET = {"decode": 970 * MiB, "prefill": 1080 * MiB, "training": 4700 * MiB}  # the pool's peak, rounded
+WORKING_SET = {"decode": 973 * MiB, "prefill": 1080 * MiB, "training": 4269 * MiB}  # the pool's peak, rounded
 
 
 def decode(model, device):
@@ -65,6 +65,8 @@ def spill_files(vram):
 def on_pool(job, share, cold, layers=LAYERS, width=WIDTH, working_set=None):
     vram = VirtualVRAM("1TiB", ram=int((working_set or WORKING_SET[job]) * share))
     device, before = VGPUDevice(vram).device(), {}
+    gpt2(torch.device("meta"), 1)  # imports transformers
+    at_first = memory("VmRSS")
     step = JOBS[job](gpt2(device, layers, width), device)
 
     def prepare():
@@ -72,15 +74,19 @@ def on_pool(job, share, cold, layers=LAYERS, width=WIDTH, working_set=None):
             drop_page_cache(spill_files(vram))
         vram.reset_peak_stats()
         Path("/proc/self/clear_refs").write_text("5")  # resets the process's peak
-        before.update(vram.stats(), outside=memory("VmRSS") - vram.stats()["resident"])
+        # When memory is short the system unmaps some resident frames, and the difference is then too small.
+        before.update(vram.stats(), outside=max(memory("VmRSS") - vram.stats()["resident"], at_first))
 
     def remark():
         stats = vram.stats()
-        read, written = (stats[name] - before[name] for name in ("bytes_read", "bytes_written"))
+        read, written, waited = (
+            stats[name] - before[name] for name in ("bytes_read", "bytes_written", "disk_wait_seconds")
+        )
         return (
             f"working set {stats['peak_allocated'] >> 20} MiB, ram {vram.ram >> 20} MiB, "
             f"peak over ram {(memory('VmHWM') - before['outside'] - vram.ram) / MiB:.0f} MiB, "
-            f"read {read / (stats['peak_allocated'] - vram.ram):.2f} x the difference, wrote {written >> 20} MiB"
+            f"read {read / (stats['peak_allocated'] - vram.ram):.2f} x the difference, wrote {written >> 20} MiB, "
+            f"waited {waited:.3f} s"
         )
 
     return Work(step, prepare=prepare, remark=remark)
@@ -92,5 +98,8 @@ def with_accelerate(job, share, cold):
     folder, model = tempfile.TemporaryDirectory(dir=VirtualVRAM().spill_dir), gpt2(torch.device("cpu"), LAYERS, WIDTH)
     budget = {"cpu": int(WORKING_SET[job] * share)}
     device_map = accelerate.infer_auto_device_map(model, budget, no_split_module_classes=["GPT2Block"])
-    model = accelerate.dispatch_model(model, device_map, main_device="cpu", offload_dir=folder.name)
+    if set(device_map.values()) == {"disk"}:  # which dispatch_model cannot do
+        model = accelerate.disk_offload(model, folder.name, execution_device=torch.device("cpu"))
+    else:
+        model = accelerate.dispatch_model(model, device_map, main_device="cpu", offload_dir=folder.name)
     return Work(JOBS[job](model, "cpu"), prepare=lambda: drop_page_cache(Path(folder.name).iterdir() if cold else []))

@@ -4,12 +4,14 @@ import pytest
 
 from benchmarks.worker import Worker
 
+ROUNDS = {"decode": 20, "prefill": 6, "training": 5}
+
 
 @pytest.mark.parametrize("cold", [False, True], ids=["warm", "cold"])
 @pytest.mark.parametrize("share", [0.5, 0.25], ids=["half", "quarter"])
-@pytest.mark.parametrize(("job", "rounds"), [("decode", 20), ("prefill", 5), ("training", 4)], ids=lambda value: value)
-def test_spilling(race, job, rounds, share, cold):
+@pytest.mark.parametrize("job", ROUNDS)
+def test_spilling(race, job, share, cold):
     peers = {"all in RAM": Worker("spilling:on_pool", job, 2, False)}
     if job != "training":  # which accelerate's offload cannot do
         peers["accelerate"] = Worker("spilling:with_accelerate", job, share, cold)
-    race(Worker("spilling:on_pool", job, share, cold), peers, rounds=rounds)
+    race(Worker("spilling:on_pool", job, share, cold), peers, rounds=ROUNDS[job])

@@ -44,6 +44,7 @@ cdef struct Arena:
     size_t frame_count
     unsigned frame_shift
     int fd  # the spill file, in which a frame has its offset in the arena; -1 until it is needed
+    int damage  # the errno with which the disk lost some write to the file, if it has
     size_t frames_in_file  # the file is at least this long
     size_t reserved_prefix  # every frame below this offset is reserved
     # One entry for each frame. They are separate so that a vast, unused block touches little memory.

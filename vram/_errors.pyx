@@ -64,6 +64,17 @@ cdef int spill_failed(vram_error* error, const char* verb, const char* folder, i
     return -1
 
 
+cdef int spill_damaged(vram_error* error, const char* folder, int os_errno) noexcept nogil:
+    error.kind, error.os_errno = VRAM_SYSTEM_ERROR, os_errno
+    snprintf(
+        error.text, sizeof(error.text),
+        "Virtual VRAM cannot trust its spill file in %.700s: the disk lost a write that the system had accepted (%s). "
+        "Start again with another disk in VirtualVRAM(spill_dir=...).",
+        folder, strerror(os_errno),
+    )
+    return -1
+
+
 cdef int forked(vram_error* error) noexcept nogil:
     error.kind, error.os_errno = VRAM_FORKED, 0
     snprintf(

@@ -75,7 +75,16 @@ cdef void release_memory(Frames* frames, Frame* frame, Frame* heir) noexcept nog
             set_mapping(frames, heir, False, True)
 
 
+cdef int damage(Arena* arena) noexcept nogil:
+    """The system does not say which write it lost, so from then on nothing read from the file is trusted."""
+    if not arena.damage:
+        arena.damage = _os.late_write_error(arena.fd)
+    return arena.damage
+
+
 cdef int prepare_file(Frames* frames, Frame* frame, vram_error* error) noexcept nogil:
+    if frame.arena.damage:
+        return _errors.spill_damaged(error, frames.spill_dir, frame.arena.damage)
     cdef int failure = _os.open_spill_file(frames.spill_dir, &frame.arena.fd) if frame.arena.fd < 0 else 0
     if failure:
         return _errors.spill_failed(error, "create", frames.spill_dir, failure)
@@ -111,16 +120,22 @@ cdef void make_spilled(Frames* frames, Frame* frame, Frame* heir) noexcept nogil
     set_state(frames, frame, SPILLED)
 
 
+cdef int read_failed(Frames* frames, Frame* frame, int failure, vram_error* error) noexcept nogil:
+    if failure:
+        return _errors.spill_failed(error, "read", frames.spill_dir, failure)
+    return _errors.spill_damaged(error, frames.spill_dir, frame.arena.damage)
+
+
 cdef int make_private(Frames* frames, Frame* frame, vram_error* error) noexcept nogil:
     cdef int failure = show_memory(frames, frame) if frame.arena.windowed[index_of(frame)] else 0
     if failure:
         return _errors.no_host_memory(error, frames.frame_bytes, failure)
     if frame.state != EMPTY:
         failure = _os.read_file(frame.arena.fd, file_offset(frame), frame.address, frames.frame_bytes)
-        if failure:
+        if failure or damage(frame.arena):
             if show_file(frames, frame):
                 set_state(frames, frame, SPILLED)
-            return _errors.spill_failed(error, "read", frames.spill_dir, failure)
+            return read_failed(frames, frame, failure, error)
         if frame.state == SPILLED:
             frames.bytes_read += frames.frame_bytes
     set_state(frames, frame, PRIVATE)
@@ -139,8 +154,10 @@ cdef int make_mapped(Frames* frames, Frame* frame, bint populate, vram_error* er
     failure = 0 if frame.arena.windowed[index_of(frame)] else show_file(frames, frame)
     if populate and not failure:
         failure = _os.populate(frame.address, frames.frame_bytes)
-    if failure:
-        return _errors.spill_failed(error, "read", frames.spill_dir, failure)
+    if failure or damage(frame.arena):
+        if frame.state == EMPTY:
+            release_disk(frames, frame)
+        return read_failed(frames, frame, failure, error)
     if frame.state == EMPTY:
         frames.bytes_written += frames.frame_bytes
     else:

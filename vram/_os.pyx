@@ -1,6 +1,6 @@
 """Every call to the operating system. Each Linux-only call has a plain POSIX path beside it."""
 
-from libc.errno cimport EINTR, EINVAL, EIO, errno
+from libc.errno cimport EINTR, EINVAL, EIO, ENOSPC, errno
 from libc.stdint cimport uint64_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport getenv
@@ -28,6 +28,7 @@ cdef extern from * nogil:
     #define linux_huge_pages(address, n, on) madvise(address, n, (on) ? MADV_HUGEPAGE : MADV_NOHUGEPAGE)
     #define linux_open_unnamed(folder) open(folder, O_TMPFILE | O_RDWR | O_EXCL | O_CLOEXEC, 0600)
     #define linux_punch(fd, offset, n) fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, n)
+    #define linux_write_status(fd) sync_file_range(fd, (off_t)1 << 62, 1, SYNC_FILE_RANGE_WAIT_BEFORE)
     #else
     #define LINUX_NORESERVE 0
     #define linux_move(source, target, n) 0
@@ -37,6 +38,7 @@ cdef extern from * nogil:
     #define linux_huge_pages(address, n, on) (-1)
     #define linux_open_unnamed(folder) (-1)
     #define linux_punch(fd, offset, n) (-1)
+    #define linux_write_status(fd) 0
     #endif
     """
     int LINUX_NORESERVE
@@ -47,6 +49,7 @@ cdef extern from * nogil:
     int linux_huge_pages(char* address, size_t n, bint on)
     int linux_open_unnamed(const char* folder)
     int linux_punch(int fd, size_t offset, size_t n)
+    int linux_write_status(int fd)
 
 
 cdef extern from "<fcntl.h>" nogil:
@@ -176,6 +179,14 @@ cdef int write_file(int fd, size_t offset, char* data, size_t nbytes) noexcept n
 
 cdef int read_file(int fd, size_t offset, char* data, size_t nbytes) noexcept nogil:
     return transfer(fd, offset, data, nbytes, False)
+
+
+cdef int late_write_error(int fd) noexcept nogil:
+    """Whether a write that the page cache took has since failed on the disk. It is reported once.
+
+    Waiting on a range with no pages asks without blocking. POSIX can only ask by flushing the whole file.
+    """
+    return errno if linux_calls and linux_write_status(fd) != 0 and errno in (EIO, ENOSPC) else 0
 
 
 cdef int allocate_space(int fd, size_t offset, size_t nbytes) noexcept nogil:

@@ -65,7 +65,7 @@ cdef Frame* choose_victim(Pager* pager) noexcept nogil:
 
 
 cdef void write_behind(Pager* pager) noexcept nogil:
-    """Choose the next victims now, so that they are written while the caller computes."""
+    """Choose the next victims now, so that they are written while the caller reads or computes."""
     cdef vram_error ignored  # the eviction will meet it again
     cdef Frame* frame
     cdef size_t most = min(<size_t>MOST_LEAVING, (pager.limit + LEAVING_SHARE - 1) // LEAVING_SHARE)
@@ -181,7 +181,7 @@ cdef int pin(Pager* pager, Arena* arena, size_t first, size_t last, int mode, vr
         if frame.state == SPILLED:
             pager.misses += 1
             if pager.frames.resident + (i - first) < pager.ceiling:
-                _prefetch.fetch(&pager.prefetcher, frame)  # so that the frames are read side by side
+                _prefetch.hurry(&pager.prefetcher, frame)  # so that the frames are read side by side
     for i in range(first, last + 1):
         frame = &arena.frames[i]
         if not is_ready(frame, mode & VRAM_WRITE):
@@ -191,12 +191,12 @@ cdef int pin(Pager* pager, Arena* arena, size_t first, size_t last, int mode, vr
             if failure:
                 unpin(pager, arena, first, last)
                 break
+            if pager.writing_out:
+                write_behind(pager)
         frame.pinner = reader if frame.pins == 1 or frame.pinner == reader else 0
         pager.peak_live = max(pager.peak_live, pager.frames.resident - pager.cached.length)
     if waiting_since:
         pager.wait_nanoseconds += _os.nanoseconds() - waiting_since
-    if pager.writing_out:
-        write_behind(pager)
     if pager.frames.spilled:
         _prefetch.advance(&pager.prefetcher, pager.clock)
     return failure

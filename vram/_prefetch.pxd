@@ -19,6 +19,6 @@ cdef struct Prefetcher:
 cdef void init(Prefetcher* prefetcher, size_t frame_bytes) noexcept nogil
 cdef void destroy(Prefetcher* prefetcher) noexcept nogil
 cdef void expect(Prefetcher* prefetcher, Frame* frame, uint64_t now) noexcept nogil
-cdef void fetch(Prefetcher* prefetcher, Frame* frame) noexcept nogil
+cdef void hurry(Prefetcher* prefetcher, Frame* frame) noexcept nogil
 cdef void forget(Prefetcher* prefetcher, Frame* frame) noexcept nogil
 cdef void advance(Prefetcher* prefetcher, uint64_t now) noexcept nogil

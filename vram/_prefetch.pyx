@@ -78,6 +78,17 @@ cdef void fetch(Prefetcher* prefetcher, Frame* frame) noexcept nogil:
         _courier.submit(&prefetcher.readers, &frame.job, frame.arena.fd, file_offset(frame), frame.address)
 
 
+cdef void hurry(Prefetcher* prefetcher, Frame* frame) noexcept nogil:
+    """A frame is about to be needed."""
+    cdef bint found_cached = frame.ahead_at and not frame.job.submitted
+    cdef size_t i
+    fetch(prefetcher, frame)
+    if found_cached and frame.job.submitted:  # the system has dropped it since, and perhaps the next ones too
+        for i in range(prefetcher.oldest, prefetcher.newest):
+            if prefetcher.ahead[i % AHEAD] != NULL:
+                fetch(prefetcher, prefetcher.ahead[i % AHEAD])
+
+
 cdef void forget(Prefetcher* prefetcher, Frame* frame) noexcept nogil:
     """A frame is needed now, or never again. On return no thread is reading it."""
     if frame.waiting_at:

@@ -63,4 +63,6 @@ def test_safetensors_loads_by_device_name(any_vgpu, second, tmp_path):
     assert all(tensor.is_vgpu for tensor in loaded.values())
     with safe_open(tmp_path / "file", framework="pt", device="vgpu:1") as file:
         part = file.get_slice("large")
-        assert part.get_shape() == [3, 700_000] and part[1:].device == file.get_tensor("flags").device == second.device()
+        assert (
+            part.get_shape() == [3, 700_000] and part[1:].device == file.get_tensor("flags").device == second.device()
+        )

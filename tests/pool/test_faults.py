@@ -41,3 +41,17 @@ def test_nothing_is_lost_and_work_goes_on(faulty_io, fault, action, message):
         assert intact(filled(vram, 9)) and intact(blocks)
     """
     python(script, env={"LD_PRELOAD": faulty_io})
+
+
+def test_a_write_that_the_disk_loses_later_is_never_read_as_data(faulty_io):
+    script = f"""
+        from tests.pool.test_pager import *
+        vram, set_fault = VirtualVRAM(ram="32MiB"), ctypes.CDLL({faulty_io!r}).set_fault
+        blocks = filled(vram, 24)
+        for fault, readonly in ((5, True), (0, True), (0, False)):  # the system reports it only once
+            set_fault(fault)
+            with pytest.raises(OSError, match="cannot trust its spill file.*Input/output error"):
+                blocks[0].view(readonly=readonly)
+        assert blocks[-1].view()[0] == 23
+    """
+    python(script, env={"LD_PRELOAD": faulty_io})

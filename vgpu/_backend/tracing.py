@@ -16,7 +16,9 @@ from vgpu._backend import pools
 def _as_on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
     def ask(*args: Any, **kwargs: Any) -> Any:
         # The tensors are fake ones, so moving them copies nothing.
-        args, kwargs = tree_map_only(torch.Tensor, lambda t: t.cpu() if t.device.type == pools.NAME else t, (args, kwargs))
+        args, kwargs = tree_map_only(
+            torch.Tensor, lambda t: t.cpu() if t.device.type == pools.NAME else t, (args, kwargs)
+        )
         return function(*args, **kwargs)
 
     return ask

@@ -49,7 +49,7 @@ class Aliases {
     at::Tensor device, host;
     Access access;
     std::vector<at::Tensor> members;  // of `device`, as they were lent
-    std::vector<at::Tensor> drafts;  // if it is written: the copies of them that the kernel works on
+    std::vector<at::Tensor> drafts;   // if it is written: the copies of them that the kernel works on
   };
 
   // Positions by address: a scan for the usual few, a hash table for long lists.

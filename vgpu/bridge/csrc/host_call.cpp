@@ -40,6 +40,7 @@ HostCall::~HostCall() {
 at::Tensor HostCall::lend_foreign(const at::Tensor& tensor, size_t position) {
   const Parameter& parameter = plan_.parameters[position];
   if (!tensor.defined()) return tensor;
+  if (tensor.is_cpu() && parameter.any_device) note_transfer(pool, tensor.numel() * tensor.itemsize());
   if (tensor.is_cpu() && (parameter.any_device || (tensor.dim() == 0 && parameter.access == Access::read)))
     return tensor;
   TORCH_CHECK(tensor.device().type() == kDevice && op_.operator_name().name == "aten::copy_",

@@ -103,7 +103,10 @@ void run_by_entry(const c10::OperatorHandle& op, const Plan& plan, Stack& stack)
 
 struct BoxedKernel final : c10::OperatorKernel {
   BoxedKernel(Plan plan, Route route)
-      : plan(std::move(plan)), run(route == Route::host ? run_on_host : route == Route::device ? run_on_device : run_by_entry) {}
+      : plan(std::move(plan)),
+        run(route == Route::host     ? run_on_host
+            : route == Route::device ? run_on_device
+                                     : run_by_entry) {}
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, Stack* stack) { run(op, plan, *stack); }
 
   const Plan plan;

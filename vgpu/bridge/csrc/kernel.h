@@ -7,8 +7,8 @@
 namespace vgpu {
 
 enum class Route : int {
-  host,    // the CPU's kernel, on CPU aliases of the operands
-  device,  // the same kernel on the device tensors themselves: it only makes views, or calls other ops
+  host,           // the CPU's kernel, on CPU aliases of the operands
+  device,         // the same kernel on the device tensors themselves: it only makes views, or calls other ops
   host_by_entry,  // the host route once for each entry of its tensor lists, so that they are not all pinned at once
 };
 

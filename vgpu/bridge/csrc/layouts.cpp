@@ -109,7 +109,8 @@ void Aliases::write_back(const Compound& compound) {
   std::vector<size_t> in_place;
   for (size_t i = 0; i < parts.members.size(); ++i) {
     at::Tensor& member = parts.members[i];
-    if (!compound.drafts.empty() && member.is_same(compound.drafts[i]) && member.sizes() == compound.members[i].sizes()) {
+    if (!compound.drafts.empty() && member.is_same(compound.drafts[i]) &&
+        member.sizes() == compound.members[i].sizes()) {
       in_place.push_back(i);
       member = compound.members[i];
     } else {

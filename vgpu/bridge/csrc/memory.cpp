@@ -3,6 +3,9 @@
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include <cstring>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 #include "runtime.h"
 
@@ -89,6 +92,17 @@ c10::DataPtr copy_into(void* pool, c10::DeviceIndex index, const void* source, s
   c10::DataPtr data = allocate_in(pool, index, nbytes);
   copy_bytes(data.get_context(), static_cast<const char*>(source), nullptr, nbytes);
   return data;
+}
+
+void note_transfer(void* pool, size_t nbytes) {
+#ifdef __GLIBC__
+  static thread_local size_t since_trim = 0;
+  if ((since_trim += nbytes) < (16 << 20)) return;
+  since_trim = 0;
+  vram_stats stats;
+  vram.stats(pool, &stats);
+  if (stats.spilled) malloc_trim(0);
+#endif
 }
 
 Pin pin_storage(const c10::StorageImpl& storage, size_t begin, size_t end, int mode) {

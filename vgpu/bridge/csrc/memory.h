@@ -28,6 +28,10 @@ c10::DataPtr allocate_in(void* pool, c10::DeviceIndex index, size_t nbytes);
 c10::DataPtr copy_into(void* pool, c10::DeviceIndex index, const void* source, size_t nbytes);
 void resize_storage(c10::StorageImpl& storage, size_t nbytes);
 
+// Loading and saving pass each tensor through a CPU buffer. glibc often fails to reuse such aligned buffers, and
+// its heap grows toward the size of the model. So while a pool is spilling, transfers make it hand memory back.
+void note_transfer(void* pool, size_t nbytes);
+
 // Holds part of a block in RAM.
 class Pin {
  public:

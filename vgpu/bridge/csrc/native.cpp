@@ -114,8 +114,8 @@ void register_native_kernels() {
       .impl("view", TORCH_FN(at::native::view))
       .impl("as_strided", TORCH_FN(at::native::as_strided_tensorimpl))
       .impl("_reshape_alias", TORCH_FN(at::native::_reshape_alias));
-  for (const auto key :
-       {c10::DispatchKey::PrivateUse1, c10::DispatchKey::SparsePrivateUse1, c10::DispatchKey::SparseCsrPrivateUse1, c10::DispatchKey::AutogradPrivateUse1}) {
+  for (const auto key : {c10::DispatchKey::PrivateUse1, c10::DispatchKey::SparsePrivateUse1,
+                         c10::DispatchKey::SparseCsrPrivateUse1, c10::DispatchKey::AutogradPrivateUse1}) {
     library("aten", key).impl("_has_compatible_shallow_copy_type", TORCH_FN(can_swap_data));
   }
   // Without this, attention takes the path that is quadratic in memory, and gives other values than the CPU's.
