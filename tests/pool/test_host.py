@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import GiB, MiB
+from tests.helpers import GiB, MiB, python
 from vram import VirtualVRAM, _host
 
 needs_tmpfs = pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs /dev/shm, a tmpfs")
@@ -48,15 +48,22 @@ def test_defaults_on_this_machine():
     assert 0 < vram.ram <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
 
-def test_bad_spill_folders(tmp_path, monkeypatch):
+def test_bad_spill_folders(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(FileNotFoundError, match="missing does not exist"):
         VirtualVRAM(spill_dir=tmp_path / "missing")
     with pytest.raises(NotADirectoryError, match="not a folder"):
         VirtualVRAM(spill_dir=tmp_path / "file")
-    monkeypatch.setattr(os, "access", lambda *_: False)  # permissions do not stop root
-    with pytest.raises(PermissionError, match="not writable"):
-        VirtualVRAM(spill_dir=tmp_path)
+
+
+def test_a_read_only_spill_folder():
+    python("""
+        import os, pytest, vram
+        if os.getuid() == 0:
+            os.setuid(65534)  # permissions do not stop root
+        with pytest.raises(PermissionError, match="/usr is not writable"):
+            vram.VirtualVRAM(spill_dir="/usr")
+    """)
 
 
 def test_relative_spill_folder_survives_a_change_of_directory(tmp_path, monkeypatch):
