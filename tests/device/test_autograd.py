@@ -95,7 +95,7 @@ def test_version_counters_and_inference_mode(vgpu):
 @pytest.mark.parametrize("channels_last", ["input", "weight"])
 def test_compiled_channels_last_convolutions(vgpu, dimensions, channels_last):
     convolution, layout = {2: (nn.Conv2d, torch.channels_last), 3: (nn.Conv3d, torch.channels_last_3d)}[dimensions]
-    model = nn.Sequential(convolution(4, 4, 3), nn.GroupNorm(2, 4), convolution(4, 4, 3), nn.Flatten()).vgpu()
+    model = nn.Sequential(convolution(4, 4, 3), nn.Tanh(), convolution(4, 4, 3), nn.Flatten()).vgpu()
     x = vgpu.randn(2, 4, *[7] * dimensions)
     if channels_last == "input":
         x = x.to(memory_format=layout)
