@@ -1,18 +1,17 @@
 """A GPT-2 of 1 GB with only a share of its working set in RAM."""
 
-import os
 import tempfile
 from pathlib import Path
 
 import torch
 
 from benchmarks.models import gpt2
-from benchmarks.worker import Work, memory
+from benchmarks.worker import Work
+from tests.helpers import MiB, drop_page_cache, process_memory, spill_files
 from vgpu import VGPUDevice
 from vram import VirtualVRAM
 
 LAYERS, WIDTH = 16, 1024
-MiB = 1 << 20
 WORKING_SET = {"decode": 973 * MiB, "prefill": 1080 * MiB, "training": 4269 * MiB}  # the pool's peak, rounded
 
 
@@ -49,33 +48,20 @@ def training(model, device):
 JOBS = {"decode": decode, "prefill": prefill, "training": training}
 
 
-def drop_page_cache(files):
-    """Writes the files out and forgets them, except for the pages that are mapped in."""
-    for path in files:
-        with open(path, "rb") as file:
-            os.fdatasync(file)
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def spill_files(vram):
-    links = [link for link in Path("/proc/self/fd").iterdir() if link.is_symlink()]
-    return [link for link in links if os.readlink(link).startswith(f"{vram.spill_dir}/")]
-
-
 def on_pool(job, share, cold, layers=LAYERS, width=WIDTH, working_set=None):
     vram = VirtualVRAM("1TiB", ram=int((working_set or WORKING_SET[job]) * share))
     device, before = VGPUDevice(vram).device(), {}
     gpt2(torch.device("meta"), 1)  # imports transformers
-    at_first = memory("VmRSS")
+    at_first = process_memory()
     step = JOBS[job](gpt2(device, layers, width), device)
 
     def prepare():
         if cold:
-            drop_page_cache(spill_files(vram))
+            drop_page_cache(spill_files(vram.spill_dir))
         vram.reset_peak_stats()
         Path("/proc/self/clear_refs").write_text("5")  # resets the process's peak
         # When memory is short the system unmaps some resident frames, and the difference is then too small.
-        before.update(vram.stats(), outside=max(memory("VmRSS") - vram.stats()["resident"], at_first))
+        before.update(vram.stats(), outside=max(process_memory() - vram.stats()["resident"], at_first))
 
     def remark():
         stats = vram.stats()
@@ -84,7 +70,7 @@ def on_pool(job, share, cold, layers=LAYERS, width=WIDTH, working_set=None):
         )
         return (
             f"working set {stats['peak_allocated'] >> 20} MiB, ram {vram.ram >> 20} MiB, "
-            f"peak over ram {(memory('VmHWM') - before['outside'] - vram.ram) / MiB:.0f} MiB, "
+            f"peak over ram {(process_memory('VmHWM') - before['outside'] - vram.ram) / MiB:.0f} MiB, "
             f"read {read / (stats['peak_allocated'] - vram.ram):.2f} x the difference, wrote {written >> 20} MiB, "
             f"waited {waited:.3f} s"
         )

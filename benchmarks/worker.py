@@ -13,17 +13,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.helpers import process_memory
+
 
 class Work(NamedTuple):
     step: Callable  # what is timed
     units: int = 1  # how many a step does
     prepare: Callable = str  # runs before each step
     remark: Callable = str  # runs after it, and returns text for the report
-
-
-def memory(field):
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(status[field].split()[0]) * 1024
 
 
 class Worker:
@@ -59,7 +56,7 @@ def serve(workload, arguments):
         start = time.perf_counter()
         work.step()
         seconds = (time.perf_counter() - start) / work.units
-        print(json.dumps([seconds, memory("VmHWM"), work.remark()]), file=answers, flush=True)
+        print(json.dumps([seconds, process_memory("VmHWM"), work.remark()]), file=answers, flush=True)
 
 
 if __name__ == "__main__":

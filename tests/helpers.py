@@ -32,3 +32,11 @@ def spill_files(folder):
     """This process's open files in `folder`, which have no names there."""
     links = [link for link in Path("/proc/self/fd").iterdir() if link.is_symlink()]
     return [link for link in links if os.readlink(link).startswith(f"{folder}/")]
+
+
+def drop_page_cache(files):
+    """Writes the files out and forgets them, except for the pages that are mapped in."""
+    for path in files:
+        with open(path, "rb") as file:
+            os.fdatasync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

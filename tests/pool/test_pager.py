@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.helpers import ROOT, MiB, process_memory, python, spill_files
+from tests.helpers import ROOT, MiB, drop_page_cache, process_memory, python, spill_files
 from vram import VirtualVRAM
 
 
@@ -93,10 +93,7 @@ def test_a_loop_is_read_ahead_from_a_cold_disk():
     blocks = filled(vram, 64)
     for _ in range(3):
         assert intact(blocks)
-    for file in spill_files(vram.spill_dir):
-        with file.open("rb") as opened:
-            os.fsync(opened)
-            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    drop_page_cache(spill_files(vram.spill_dir))
 
     def is_cached(block):
         answer = ctypes.c_ubyte()
