@@ -1,6 +1,6 @@
 # Cython's view of vram.h.
 
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 
 
 cdef extern from "vram.h" nogil:
@@ -11,6 +11,9 @@ cdef extern from "vram.h" nogil:
         VRAM_READ
         VRAM_WRITE
         VRAM_SHARED
+        VRAM_ALL
+        VRAM_SMALL_POOL
+        VRAM_LARGE_POOL
 
     ctypedef struct vram_error:
         int kind
@@ -25,6 +28,24 @@ cdef extern from "vram.h" nogil:
         uint64_t resident, peak_resident, spilled, bytes_read, bytes_written
         uint64_t hits, misses, wait_nanoseconds
         uint64_t scratch, out_of_memory_errors
+
+    ctypedef struct vram_stat:
+        int64_t current, peak, allocated, freed
+
+    ctypedef struct vram_ledger_stats:
+        vram_stat allocation[3]
+        vram_stat segment[3]
+        vram_stat active[3]
+        vram_stat inactive_split[3]
+        vram_stat allocated_bytes[3]
+        vram_stat reserved_bytes[3]
+        vram_stat active_bytes[3]
+        vram_stat inactive_split_bytes[3]
+        vram_stat requested_bytes[3]
+        vram_stat oversize_allocations, oversize_segments
+        int64_t num_alloc_retries, num_ooms, num_oom_rejections, num_sync_all_streams, num_device_alloc, num_device_free
+        int64_t max_split_size
+        uint64_t total, driver_free
 
     ctypedef struct vram_api:
         void (*retain)(void*) noexcept nogil
@@ -44,3 +65,14 @@ cdef extern from "vram.h" nogil:
         void (*stats)(void*, vram_stats*) noexcept nogil
         void (*reset_peaks)(void*) noexcept nogil
         void (*reset_totals)(void*) noexcept nogil
+        void* (*book)(void*, size_t, uint64_t, vram_error*) noexcept nogil
+        void (*refund)(void*) noexcept nogil
+        void (*attach)(void*, void*) noexcept nogil
+        int (*charge)(void*, void*, uint64_t, vram_error*) noexcept nogil
+        int (*ledger_room)(void*, size_t, uint64_t, vram_error*) noexcept nogil
+        void (*record_stream)(void*, uint64_t) noexcept nogil
+        uint64_t (*ledger_address)(void*) noexcept nogil
+        void (*ledger_empty_cache)(void*) noexcept nogil
+        void (*ledger_stats)(void*, vram_ledger_stats*) noexcept nogil
+        void (*ledger_reset_peaks)(void*) noexcept nogil
+        void (*ledger_reset_totals)(void*) noexcept nogil

@@ -18,21 +18,38 @@ cdef enum:
     SLAB_RECORDS = 256
 
 
-cdef Block* new_record(Heap* heap) noexcept nogil:
-    cdef Block* block = heap.spare
+cdef bint add_slab(Heap* heap) noexcept nogil:
+    cdef Block* slab = <Block*>malloc(SLAB_RECORDS * sizeof(Block))
     cdef int i
-    if block == NULL:
-        block = <Block*>malloc(SLAB_RECORDS * sizeof(Block))
-        if block == NULL:
-            return NULL
-        block.next = heap.slabs
-        heap.slabs = block
-        for i in range(SLAB_RECORDS - 1, 0, -1):
-            drop_record(heap, block + i)
-        block = heap.spare
+    if slab == NULL:
+        return False
+    slab.next = heap.slabs
+    heap.slabs = slab
+    for i in range(SLAB_RECORDS - 1, 0, -1):
+        drop_record(heap, slab + i)
+    return True
+
+
+cdef Block* new_record(Heap* heap) noexcept nogil:
+    if heap.spare == NULL and not add_slab(heap):
+        return NULL
+    cdef Block* block = heap.spare
     heap.spare = block.next
-    memset(block, 0, sizeof(Block))
+    block.address = NULL
+    block.segment = block.note = NULL
+    block.prev = block.next = NULL
+    block.size = block.requested = 0
+    block.pins = block.flags = block.free = 0
     return block
+
+
+cdef bint stock_records(Heap* heap, int count) noexcept nogil:
+    """Make sure that the next few records need no memory, so that a change of several steps cannot fail midway."""
+    cdef Block* record = heap.spare
+    while count and record != NULL:
+        record = record.next
+        count -= 1
+    return count == 0 or add_slab(heap)
 
 
 cdef void drop_record(Heap* heap, Block* block) noexcept nogil:
@@ -115,51 +132,72 @@ cdef void remove_segment(Heap* heap, Block* block) noexcept nogil:
     drop_record(heap, block)
 
 
-cdef Block* best_fit(Heap* heap, size_t size) noexcept nogil:
-    """The smallest free block of at least `size`, the lowest among equals; NULL if there is none."""
-    cdef unsigned index = bin_of(size), word = index >> 6
-    cdef Block* node = heap.bins[index]
-    cdef Block* best = NULL
-    cdef uint64_t above
-    while node != NULL:
-        if node.size >= size:
-            best = node
-        node = node.child[node.size < size]
-    if best != NULL:
-        return best
-    above = heap.used_bins[word] & (~1ULL << (index & 63))
+cdef inline Block* lowest(Block* node) noexcept nogil:
+    while node.child[0] != NULL:
+        node = node.child[0]
+    return node
+
+
+cdef inline Block* first_above(Heap* heap, unsigned index) noexcept nogil:
+    """The first block in any bin after this one."""
+    cdef unsigned word = index >> 6
+    cdef uint64_t above = heap.used_bins[word] & (~1ULL << (index & 63))
     if above == 0:
         above = heap.used_words & (~1ULL << word)
         if above == 0:
             return NULL
         word = trailing_zeros(above)
         above = heap.used_bins[word]
-    best = heap.bins[word * 64 + trailing_zeros(above)]
-    while best.child[0] != NULL:
-        best = best.child[0]
-    return best
+    return lowest(heap.bins[word * 64 + trailing_zeros(above)])
 
 
-cdef Block* take(Heap* heap, Block* block, size_t size) noexcept nogil:
-    """Take the first `size` bytes of a free block. The rest stays free."""
-    cdef Block* rest = NULL
-    if size < block.size:
-        rest = new_record(heap)
-        if rest == NULL:
-            return NULL
-    unlist_free(heap, block)
-    block.pins = block.flags = 0
+cdef Block* best_fit(Heap* heap, size_t size) noexcept nogil:
+    """The smallest free block of at least `size`, the lowest among equals; NULL if there is none."""
+    cdef unsigned index = bin_of(size)
+    cdef Block* node = heap.bins[index]
+    cdef Block* best = NULL
+    while node != NULL:
+        if node.size >= size:
+            best = node
+        node = node.child[node.size < size]
+    return best if best != NULL else first_above(heap, index)
+
+
+cdef Block* next_fit(Heap* heap, Block* block) noexcept nogil:
+    """The free block after this one in order of size and address; NULL if there is none."""
+    if block.child[1] != NULL:
+        return lowest(block.child[1])
+    while block.parent != NULL and block.parent.child[1] == block:
+        block = block.parent
+    return block.parent if block.parent != NULL else first_above(heap, block.bin)
+
+
+cdef Block* split(Heap* heap, Block* block, size_t size) noexcept nogil:
+    """Cut a block that is not free after `size` bytes. Returns the rest, which is not free either."""
+    cdef Block* rest = new_record(heap)
     if rest != NULL:
         rest.segment, rest.address, rest.size = block.segment, block.address + size, block.size - size
         rest.prev, rest.next = block, block.next
         if rest.next != NULL:
             rest.next.prev = rest
         block.next, block.size = rest, size
-        list_free(heap, rest)
+    return rest
+
+
+cdef Block* take(Heap* heap, Block* block, size_t size) noexcept nogil:
+    """Take the first `size` bytes of a free block. The rest stays free."""
+    if size < block.size and heap.spare == NULL and not add_slab(heap):
+        return NULL
+    unlist_free(heap, block)
+    block.pins = block.flags = 0
+    block.note = NULL
+    if size < block.size:
+        list_free(heap, split(heap, block, size))
     return block
 
 
-cdef inline void absorb_next(Heap* heap, Block* block) noexcept nogil:
+cdef void join(Heap* heap, Block* block) noexcept nogil:
+    """Make one block of this and the next. Neither is free."""
     cdef Block* absorbed = block.next
     block.size += absorbed.size
     block.next = absorbed.next
@@ -168,16 +206,17 @@ cdef inline void absorb_next(Heap* heap, Block* block) noexcept nogil:
     drop_record(heap, absorbed)
 
 
-cdef void give_back(Heap* heap, Block* block) noexcept nogil:
-    """Free a block and merge it with its free neighbours."""
+cdef Block* give_back(Heap* heap, Block* block) noexcept nogil:
+    """Free a block and merge it with its free neighbours. Returns the merged block."""
     if block.next != NULL and block.next.free:
         unlist_free(heap, block.next)
-        absorb_next(heap, block)
+        join(heap, block)
     if block.prev != NULL and block.prev.free:
         block = block.prev
         unlist_free(heap, block)
-        absorb_next(heap, block)
+        join(heap, block)
     list_free(heap, block)
+    return block
 
 
 cdef void clear(Heap* heap) noexcept nogil:

@@ -5,11 +5,11 @@ import operator
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
 
-from vram cimport _pool
+from vram cimport _pool, _table
 from vram._api cimport VRAM_READ, VRAM_SHARED, VRAM_WRITE, vram_api, vram_error, vram_stats
 from vram._errors cimport as_exception
 
-cdef vram_api* api = _pool.api()
+cdef vram_api* api = _table.api()
 
 API_ADDRESS = <size_t>api
 

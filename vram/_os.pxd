@@ -20,6 +20,25 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_atfork(void (*)() noexcept nogil, void (*)() noexcept nogil, void (*)() noexcept nogil)
     size_t thread_id "(size_t)pthread_self"()
 
+
+cdef extern from * nogil:
+    """
+    #include <sched.h>
+    /* For sections of tens of nanoseconds that never block, where a mutex would be half of the cost. */
+    static inline void vram_spin_lock(int* held) {
+        while (__atomic_exchange_n(held, 1, __ATOMIC_ACQUIRE))
+            for (unsigned spins = 0; __atomic_load_n(held, __ATOMIC_RELAXED); ++spins)
+                if (spins > 100) sched_yield();
+    }
+    #define vram_spin_unlock(held) __atomic_store_n(held, 0, __ATOMIC_RELEASE)
+    #define vram_peek(place) __atomic_load_n(place, __ATOMIC_RELAXED)
+    #define vram_poke(place, value) __atomic_store_n(place, value, __ATOMIC_RELAXED)
+    """
+    void spin_lock "vram_spin_lock"(int* held)
+    void spin_unlock "vram_spin_unlock"(int* held)
+    int peek "vram_peek"(int* place)  # for a value that is read without its lock
+    void poke "vram_poke"(int* place, int value)
+
 # A function that returns int gives 0 or an errno.
 cdef int reserve(size_t nbytes, size_t alignment, char** address) noexcept nogil
 cdef void unreserve(char* address, size_t nbytes) noexcept nogil
@@ -41,3 +60,4 @@ cdef void punch_hole(int fd, size_t offset, size_t nbytes) noexcept nogil
 
 cdef int start_thread(pthread_t* thread, void* (*body)(void*) noexcept nogil, void* argument) noexcept nogil
 cdef uint64_t nanoseconds() noexcept nogil
+cdef uint64_t epoch_microseconds() noexcept nogil

@@ -8,7 +8,7 @@ from posix.fcntl cimport F_SETFD, FD_CLOEXEC, fcntl
 from posix.mman cimport MAP_ANON, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
 from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
 from posix.stdlib cimport mkstemp
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+from posix.time cimport CLOCK_MONOTONIC, CLOCK_REALTIME, clock_gettime, timespec
 from posix.unistd cimport close, pread, pwrite, unlink
 
 
@@ -216,3 +216,9 @@ cdef uint64_t nanoseconds() noexcept nogil:
     cdef timespec now
     clock_gettime(CLOCK_MONOTONIC, &now)
     return <uint64_t>now.tv_sec * 1000000000 + now.tv_nsec
+
+
+cdef uint64_t epoch_microseconds() noexcept nogil:
+    cdef timespec now
+    clock_gettime(CLOCK_REALTIME, &now)
+    return <uint64_t>now.tv_sec * 1000000 + now.tv_nsec // 1000

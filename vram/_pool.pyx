@@ -19,7 +19,6 @@ cdef enum:
 
 cdef Pool* pools = NULL
 cdef _os.pthread_mutex_t pools_lock  # taken before any pool's lock
-cdef vram_api table
 
 
 cdef inline size_t aligned(size_t nbytes) noexcept nogil:
@@ -152,7 +151,8 @@ cdef Block* add_arena(Pool* pool, Heap* heap, size_t size, vram_error* error) no
     return NULL
 
 
-cdef inline Block* carve(Pool* pool, size_t size, vram_error* error) noexcept nogil:
+cdef inline Block* carve(Pool* pool, size_t nbytes, vram_error* error) noexcept nogil:
+    cdef size_t size = aligned(nbytes)
     cdef Heap* heap = &pool.heaps[size > pool.pager.frames.frame_bytes // 2]
     cdef Block* block
     cdef size_t added
@@ -176,6 +176,7 @@ cdef inline Block* carve(Pool* pool, size_t size, vram_error* error) noexcept no
         pool.stats.reserved += added
         pool.stats.total_reserved += added
         pool.stats.peak_reserved = max(pool.stats.peak_reserved, pool.stats.reserved)
+    block.requested = nbytes
     pool.references += 1
     return block
 
@@ -258,7 +259,7 @@ cdef void* allocate(void* handle, size_t nbytes, vram_error* error) noexcept nog
     if admit(pool, nbytes, error):
         pool.stats.out_of_memory_errors += 1
     else:
-        block = carve(pool, aligned(nbytes), error)
+        block = carve(pool, nbytes, error)
         if block != NULL:
             charge(pool, block.size)
     unlock(&pool.lock)
@@ -268,7 +269,7 @@ cdef void* allocate(void* handle, size_t nbytes, vram_error* error) noexcept nog
 cdef void* allocate_scratch(void* handle, size_t nbytes, vram_error* error) noexcept nogil:
     cdef Pool* pool = <Pool*>handle
     lock(&pool.lock)
-    cdef Block* block = carve(pool, aligned(nbytes), error)
+    cdef Block* block = carve(pool, nbytes, error)
     if block != NULL:
         if hold(pool, block, 0, block.size, VRAM_WRITE, error):
             discard(pool, block)
@@ -422,17 +423,15 @@ cdef void reset_totals(void* handle) noexcept nogil:
     unlock(&pool.lock)
 
 
-cdef vram_api* api() noexcept nogil:
-    return &table
+cdef void fill(vram_api* table) noexcept nogil:
+    table.retain, table.release = retain, release
+    table.allocate, table.allocate_scratch, table.adopt = allocate, allocate_scratch, adopt
+    table.check_room = check_room
+    table.address, table.pool_of, table.find_block = address, pool_of, find_block
+    table.pin, table.unpin, table.trim = pin, unpin, trim
+    table.empty_cache, table.stats = empty_cache, read_stats
+    table.reset_peaks, table.reset_totals = reset_peaks, reset_totals
 
-
-table.retain, table.release = retain, release
-table.allocate, table.allocate_scratch, table.adopt = allocate, allocate_scratch, adopt
-table.free, table.check_room = free_block, check_room
-table.address, table.pool_of, table.find_block = address, pool_of, find_block
-table.pin, table.unpin, table.trim = pin, unpin, trim
-table.empty_cache, table.stats = empty_cache, read_stats
-table.reset_peaks, table.reset_totals = reset_peaks, reset_totals
 
 _os.pthread_mutex_init(&pools_lock, NULL)
 _os.pthread_atfork(before_fork, after_fork, after_fork_in_child)

@@ -1,4 +1,4 @@
-/* The pool's C interface, for the torch bridge and the benchmarks. Private to this project.
+/* The C interface of the pool and the ledger, for the torch bridge and the benchmarks. Private to this project.
  *
  * Every function is thread-safe and none needs the GIL. One that can fail returns NULL or -1, fills in
  * the vram_error, and leaves every block's contents as they were.
@@ -35,6 +35,22 @@ typedef struct {
 } vram_stats;
 
 typedef struct {
+  int64_t current, peak, allocated, freed;
+} vram_stat;
+
+enum { VRAM_ALL = 0, VRAM_SMALL_POOL = 1, VRAM_LARGE_POOL = 2 };
+
+/* torch's DeviceStats, and then what the driver would say. The arrays are indexed as above. */
+typedef struct {
+  vram_stat allocation[3], segment[3], active[3], inactive_split[3];
+  vram_stat allocated_bytes[3], reserved_bytes[3], active_bytes[3], inactive_split_bytes[3], requested_bytes[3];
+  vram_stat oversize_allocations, oversize_segments;
+  int64_t num_alloc_retries, num_ooms, num_oom_rejections, num_sync_all_streams, num_device_alloc, num_device_free;
+  int64_t max_split_size; /* -1 if there is none */
+  uint64_t total, driver_free;
+} vram_ledger_stats;
+
+typedef struct {
   /* A pool lives while it is retained or has a block. */
   void (*retain)(void* pool);
   void (*release)(void* pool);
@@ -65,6 +81,28 @@ typedef struct {
   void (*stats)(void* pool, vram_stats* stats);
   void (*reset_peaks)(void* pool);
   void (*reset_totals)(void* pool);
+
+  /* A ledger keeps one card's books. It lives while its Python object does or it has an entry.
+   * While it records history with frames, whatever changes the books takes the GIL first. */
+
+  /* An entry with no memory behind it. Zero bytes books nothing, but still gives an entry. */
+  void* (*book)(void* ledger, size_t nbytes, uint64_t stream, vram_error* error);
+  void (*refund)(void* entry);
+  /* Hands an entry to a pool's block, whose `free` refunds it. The block's earlier entry is refunded now. */
+  void (*attach)(void* block, void* entry);
+  /* Books and attaches the size that the block was allocated with. */
+  int (*charge)(void* ledger, void* block, uint64_t stream, vram_error* error);
+  /* Fails as `book` would, but releases no cache, counts no failure and records no event. */
+  int (*ledger_room)(void* ledger, size_t nbytes, uint64_t stream, vram_error* error);
+  /* Once freed, a block that another stream has used stays active until the ledger's next booking. */
+  void (*record_stream)(void* block, uint64_t stream);
+  /* Where the ledger's snapshots show a block; 0 if it has no entry. */
+  uint64_t (*ledger_address)(void* block);
+
+  void (*ledger_empty_cache)(void* ledger);
+  void (*ledger_stats)(void* ledger, vram_ledger_stats* stats);
+  void (*ledger_reset_peaks)(void* ledger);
+  void (*ledger_reset_totals)(void* ledger);
 } vram_api;
 
 #endif

@@ -1,0 +1,2 @@
+ACTIONS: tuple[str, ...]
+CONTEXTS: tuple[str | None, ...]
