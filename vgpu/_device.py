@@ -17,6 +17,8 @@ def init_vgpu_backend() -> bool:
     from vgpu.bridge._build import find_torch
 
     find_torch()  # an unsupported torch gets its own message before the backend trips over it
+    import torch  # noqa: F401 (this may install the cards, and so decide the device's name)
+
     from vgpu._backend import install
 
     install()
@@ -60,7 +62,7 @@ class VGPUDevice:
         init_vgpu_backend()
         from vgpu._backend import pools
 
-        self._vram = VirtualVRAM() if vram is None else vram
+        self._vram = pools.default_vram() if vram is None else vram
         self._device = pools.bind(operator.index(device_index), self._vram)
 
     @property

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, Any
 
+from vgpu import _machine
 from vgpu._device import VGPUDevice, check_vram, init_vgpu_backend
 from vram import VirtualVRAM
 
@@ -31,8 +32,8 @@ def to_vgpu(tensor: torch.Tensor, vram: VirtualVRAM | None = None) -> torch.Tens
 
 class _OnDevice(type):
     def __instancecheck__(cls, instance: object) -> bool:
-        torch = sys.modules.get("torch")
-        return torch is not None and isinstance(instance, torch.Tensor) and instance.device.type == "vgpu"
+        torch, name = sys.modules.get("torch"), "cuda" if _machine.installed else "vgpu"
+        return torch is not None and isinstance(instance, torch.Tensor) and instance.device.type == name
 
 
 class VGPUTensor(metaclass=_OnDevice):

@@ -5,7 +5,7 @@ import threading
 import torch
 from torch.utils import backend_registration
 
-from vgpu._backend import autograd, composites, device_module, libraries, optimizers, pools, routes, sharing, tracing
+from vgpu._backend import autograd, composites, device_module, libraries, optimizers, pools, rnn, routes, sharing, tracing
 from vgpu.bridge._library import library
 from vram import _handles
 
@@ -16,7 +16,7 @@ _installed = False
 def install() -> None:
     global _installed
     with _lock:
-        if _installed:
+        if _installed or pools.NAME == "cuda":  # which was installed as torch was imported
             return
         taken_by = torch._C._get_privateuse1_backend_name()
         if taken_by != "privateuseone":
@@ -26,11 +26,11 @@ def install() -> None:
             )
         bridge = library()  # what may fail comes before what cannot be undone
         backend_registration.rename_privateuse1_backend(pools.NAME)
-        bridge.vgpu_install(_handles.API_ADDRESS)
+        bridge.vgpu_install(_handles.API_ADDRESS, None)
         torch._register_device_module(pools.NAME, device_module)
         backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
-        composites.install()
-        routes.install()
+        composites.install("PrivateUse1", rnn.kernels())
+        routes.register(routes.choose(), "PrivateUse1")
         autograd.install()
         optimizers.install()
         sharing.install()

@@ -6,14 +6,16 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+from vgpu import _machine
 from vgpu.bridge._library import library, placement
 from vram import VirtualVRAM
 
-NAME = "vgpu"
+NAME = "cuda" if _machine.installed else "vgpu"
 MAX_DEVICES = 16  # kMaxDevices in the bridge
 
 default_generators: list[torch.Generator] = []
 seed_for_new_devices: int | None = None
+cards_vram: VirtualVRAM | None = None
 
 _lock = threading.Lock()
 _last_index: weakref.WeakKeyDictionary[VirtualVRAM, int] = weakref.WeakKeyDictionary()
@@ -24,11 +26,18 @@ def bind(index: int, vram: VirtualVRAM) -> torch.device:
     if not 0 <= index < MAX_DEVICES:
         raise RuntimeError(f"invalid device ordinal {index}: device_index must be from 0 to {MAX_DEVICES - 1}")
     with _lock:
-        while len(default_generators) <= index:
+        if NAME == "cuda":
+            parse_device(index)  # no card can be added
+        while NAME != "cuda" and len(default_generators) <= index:
             add_device()
         library().vgpu_bind(index, vram._handle.address)
         _last_index[vram] = index
     return torch.device(NAME, index)
+
+
+def default_vram() -> VirtualVRAM:
+    """A new pool, or else the one that all the cards share, so that they keep to its RAM budget."""
+    return cards_vram or VirtualVRAM()
 
 
 def add_device() -> None:
@@ -48,7 +57,10 @@ def parse_device(device: torch.device | str | int | None) -> torch.device:
     if parsed.type != NAME:
         raise ValueError(f"Expected a {NAME} device, but got: {device}")
     index = torch.accelerator.current_device_index() if parsed.index is None else parsed.index
-    if index >= len(default_generators):
+    if NAME == "cuda":
+        with torch.cuda.device(index):  # raises a card's error
+            pass
+    elif index >= len(default_generators):
         raise RuntimeError(
             f"invalid device ordinal: {parsed} does not exist (the device count is {len(default_generators)}). "
             f"VGPUDevice(device_index={index}) makes it."

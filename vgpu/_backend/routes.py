@@ -4,11 +4,15 @@ The host route runs the CPU's kernel on CPU aliases of the operands. The device 
 on the device tensors, which is right when it touches no data itself: it makes views or calls other ops.
 """
 
+import re
+from collections.abc import Container
+
 import torch
 
 from vgpu.bridge._library import library
+from vgpu.bridge._recipe import Recipe, Route
 
-_HOST, _DEVICE, _HOST_BY_ENTRY = range(3)  # Route in csrc/kernel.h
+_ALIASED_FIRST_ARGUMENT = re.compile(r"[^(]*\(Tensor\([^!)]*\)")  # Tensor(a), but not Tensor(a!)
 
 # An entry without an overload name stands for every overload.
 
@@ -105,62 +109,81 @@ _ANY_DEVICE = {
     "_ctc_loss_backward": {"input_lengths", "target_lengths"},
 }
 
-_LAYOUTS = (
-    ("CPU", "PrivateUse1", "CPU"),
-    ("SparseCPU", "SparsePrivateUse1", "sparse"),
-    ("SparseCsrCPU", "SparseCsrPrivateUse1", "sparse"),
-    ("NestedTensorCPU", "NestedTensorPrivateUse1", "nested"),
-)
+# The bridge has kernels of its own for these (csrc/native.cpp).
+_NATIVE = {
+    "_efficientzerotensor",
+    "_reshape_alias",
+    "as_strided",
+    "empty.memory_format",
+    "empty_strided",
+    "record_stream",
+    "resize_",
+    "set_",
+    "set_.source_Storage_storage_offset",
+    "view",
+}
+
+# The prefixes of the dispatch keys, with their tables above.
+LAYOUTS = {"": "CPU", "Sparse": "sparse", "SparseCsr": "sparse", "NestedTensor": "nested"}
+
+Routes = dict[tuple[str, str], Recipe]  # by op, such as "add.Tensor", and the prefix of the dispatch key
 
 
-def install() -> None:
-    for cpu_key, key, table in _LAYOUTS:
-        for op in _ops_with(cpu_key) - _ops_with(key):
-            schema = _schema(op)
-            on_device = _is_in(_DEVICE_KERNELS[table], op) or _is_view(schema) or (table != "CPU" and _moves(schema))
-            _register(schema, key, _DEVICE if on_device else _HOST_BY_ENTRY if _is_in(_BY_ENTRY, op) else _HOST)
-    composites = _ops_with("CompositeExplicitAutograd") | _ops_with("CompositeExplicitAutogradNonFunctional")
-    for op in composites - _ops_with("PrivateUse1"):
-        schema = _schema(op)
+def choose() -> Routes:
+    routes: Routes = {}
+    for prefix, table in LAYOUTS.items():
+        for op in ops_with(f"{prefix}CPU"):
+            text = str(schema_of(op))
+            if _is_in(_DEVICE_KERNELS[table], op) or _is_view(text) or (prefix and "Device? device" in text):
+                routes[op, prefix] = Recipe(Route.DEVICE)
+            else:
+                route = Route.HOST_BY_ENTRY if _is_in(_BY_ENTRY, op) else Route.HOST
+                routes[op, prefix] = Recipe(route, any_device=_any_device(op))
+    for op in ops_with("CompositeExplicitAutograd") | ops_with("CompositeExplicitAutogradNonFunctional"):
+        if (op, "") in routes:
+            continue
         if _is_in(_HOST_COMPOSITES, op):
-            _register(schema, "PrivateUse1", _HOST)
-        elif _may_allocate(schema):
-            _register(schema, "PrivateUse1", _DEVICE)
-    for op in _ops_with("CompositeImplicitAutograd") - _ops_with("PrivateUse1"):
-        if _is_in(_CALL_FACTORIES, op):
-            for key in ("PrivateUse1", "AutogradPrivateUse1"):
-                _register(_schema(op), key, _DEVICE)
+            routes[op, ""] = Recipe(Route.HOST, any_device=_any_device(op))
+        elif op not in ("_unsafe_view", "_lazy_clone") and not _is_view(str(schema_of(op))):  # it may allocate
+            routes[op, ""] = Recipe(Route.DEVICE)
+    for op in ops_with("CompositeImplicitAutograd"):
+        if _is_in(_CALL_FACTORIES, op) and (op, "") not in routes:
+            routes[op, ""] = routes[op, "Autograd"] = Recipe(Route.DEVICE)
+    return routes
 
 
-def _ops_with(key: str) -> set[str]:
+def register(routes: Routes, backend: str) -> None:
+    route = library().vgpu_route
+    for (op, prefix), recipe in routes.items():
+        if prefix or op not in _NATIVE:
+            name, _, overload = (op if "::" in op else f"aten::{op}").partition(".")
+            route(name.encode(), overload.encode(), (prefix + backend).encode(), recipe)
+
+
+def ops_with(key: str) -> set[str]:
     """Names such as "add.Tensor"."""
     names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
-    return {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
+    return {name[6:] for name in names if name.startswith("aten::")}
 
 
-def _schema(op: str) -> torch.FunctionSchema:
-    name, _, overload = op.partition(".")
-    return torch._C._dispatch_find_schema_or_throw(f"aten::{name}", overload).schema()
+def schema_of(op: str) -> torch.FunctionSchema:
+    name, _, overload = (op if "::" in op else f"aten::{op}").partition(".")
+    return torch._C._dispatch_find_schema_or_throw(name, overload).schema()
+
+
+def positions(op: str, names: Container[str]) -> int:
+    """A mask of the op's arguments that have these names."""
+    return sum(1 << i for i, argument in enumerate(schema_of(op).arguments) if argument.name in names)
 
 
 def _is_in(table: set[str], op: str) -> bool:
     return op in table or op.partition(".")[0] in table
 
 
-def _is_view(schema: torch.FunctionSchema) -> bool:
-    first = schema.arguments[0].alias_info if schema.arguments else None
-    return first is not None and not first.is_write
+def _is_view(schema: str) -> bool:
+    return _ALIASED_FIRST_ARGUMENT.match(schema) is not None
 
 
-def _moves(schema: torch.FunctionSchema) -> bool:
-    return any(argument.name == "device" for argument in schema.arguments)
-
-
-def _may_allocate(schema: torch.FunctionSchema) -> bool:
-    return not _is_view(schema) and schema.name != "aten::_unsafe_view"
-
-
-def _register(schema: torch.FunctionSchema, key: str, route: int) -> None:
-    names = _ANY_DEVICE.get(schema.name.removeprefix("aten::"))
-    any_device = sum(1 << i for i, argument in enumerate(schema.arguments) if argument.name in names) if names else 0
-    library().vgpu_route(schema.name.encode(), schema.overload_name.encode(), key.encode(), route, any_device)
+def _any_device(op: str) -> int:
+    names = _ANY_DEVICE.get(op.partition(".")[0])
+    return positions(op, names) if names else 0

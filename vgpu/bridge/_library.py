@@ -4,19 +4,30 @@ import ctypes
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import c_bool, c_char_p, c_int, c_uint64, c_void_p
+from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
 from vgpu.bridge._build import BridgeError, find_or_build
+from vgpu.bridge._recipe import Recipe
 
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
-    "vgpu_install": (c_char_p, [c_void_p]),
-    "vgpu_route": (c_char_p, [c_char_p, c_char_p, c_char_p, c_int, c_uint64]),
+    "vgpu_install": (c_char_p, [c_void_p, c_void_p]),
+    "vgpu_route": (c_char_p, [c_char_p, c_char_p, c_char_p, ctypes.POINTER(Recipe)]),
     "vgpu_bind": (c_char_p, [c_int, c_void_p]),
     "vgpu_set_default_generator": (None, [c_void_p]),
     "vgpu_pool_of": (c_void_p, [c_void_p]),
     "vgpu_push_placement": (None, [c_void_p, c_int, c_bool]),
     "vgpu_pop_placement": (None, []),
+    "vgpu_set_ledger": (None, [c_int, c_void_p]),
+    "vgpu_device_count": (c_int, []),
+    "vgpu_in_bad_fork": (c_bool, []),
+    "vgpu_take_usage": (c_bool, []),
+    "vgpu_allocator": (c_void_p, [c_bool]),
+    "vgpu_set_pinned": (None, [c_void_p, c_size_t]),
+    "vgpu_pinned_stats": (None, [c_void_p, c_bool, c_bool]),
+    "vgpu_set_sync_debugging": (None, [c_bool]),
+    "vgpu_set_blas_workspace_size": (None, [c_size_t]),
+    "vgpu_clear_blas_workspaces": (None, []),
 }
 
 

@@ -50,7 +50,7 @@ c10::Storage device_storage(c10::DataPtr data, size_t nbytes) {
 }
 
 at::Tensor device_tensor(c10::Storage storage, const c10::TensorImpl& like, int64_t offset) {
-  const auto keys = DispatchKeySet(DispatchKey::PrivateUse1) | (like.key_set() & kValueKeys);
+  const auto keys = DispatchKeySet(key_of(DispatchKey::Dense)) | (like.key_set() & kValueKeys);
   auto tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, like.dtype());
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides(), offset);
   return tensor;
@@ -221,7 +221,7 @@ c10::Storage Aliases::adopt_storage(const c10::Storage& storage) {
   return device_storage(copy_into(pool_, index_, host.data(), host.nbytes()), host.nbytes());
 }
 
-at::Tensor Aliases::adopt(at::Tensor result) {
+at::Tensor Aliases::adopt(at::Tensor result, bool is_disposable) {
   if (!result.defined() || !result.is_cpu()) return result;
   if (!is_strided(result)) return adopt_compound(std::move(result));
   c10::TensorImpl& impl = *result.unsafeGetTensorImpl();
@@ -238,6 +238,7 @@ at::Tensor Aliases::adopt(at::Tensor result) {
     return device_tensor(device_storage(copy_into(pool_, index_, source, nbytes), nbytes), impl, 0);
   }
   if (!is_sole_owner(result.getIntrusivePtr()) || impl.autograd_meta()) {
+    if (is_disposable) return device_tensor(adopt_storage(storage), impl, impl.storage_offset());
     const c10::Storage shared = storage;  // so that it is not taken from its other users
     return device_tensor(adopt_storage(shared), impl, impl.storage_offset());
   }

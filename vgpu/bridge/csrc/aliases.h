@@ -27,8 +27,9 @@ class Aliases {
   at::Tensor lend(const at::Tensor& tensor, Access access);
   // Passes on what the kernel did to the aliases' sizes and storages.
   void write_back();
-  // The device tensor for a result. It copies only what it cannot take over.
-  at::Tensor adopt(at::Tensor result);
+  // The device tensor for a result. It copies only what it cannot take over. A disposable result is one
+  // that its kernel is known not to keep, although a Python object may still point at it.
+  at::Tensor adopt(at::Tensor result, bool is_disposable = false);
   void end() noexcept;
 
   size_t pinned_bytes() const { return pinned_bytes_; }

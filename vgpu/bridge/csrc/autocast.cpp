@@ -17,10 +17,10 @@ enum class CastTo {
 };
 
 c10::ScalarType widest_dtype(c10::ArrayRef<c10::IValue> arguments) {
-  c10::ScalarType dtype = at::autocast::get_autocast_dtype(kDevice);
+  c10::ScalarType dtype = at::autocast::get_autocast_dtype(device_type);
   for (const c10::IValue& argument : arguments) {
     for_each_tensor(argument,
-                    [&](const at::Tensor& tensor) { dtype = at::autocast::prioritize(dtype, tensor, kDevice); });
+                    [&](const at::Tensor& tensor) { dtype = at::autocast::prioritize(dtype, tensor, device_type); });
   }
   return dtype;
 }
@@ -32,14 +32,15 @@ void cast_and_call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   c10::IValue* arguments = stack->data() + stack->size() - count;
   if (policy == CastTo::float32_output) {
     c10::IValue& dtype = arguments[op.schema().argumentIndexWithName("dtype").value()];
-    if (dtype.isNone() && at::autocast::is_eligible(arguments[0].toTensor(), kDevice)) dtype = c10::kFloat;
+    if (dtype.isNone() && at::autocast::is_eligible(arguments[0].toTensor(), device_type)) dtype = c10::kFloat;
   } else {
     const c10::ScalarType dtype = policy == CastTo::float32  ? c10::kFloat
                                   : policy == CastTo::widest ? widest_dtype(torch::jit::last(*stack, count))
-                                                             : at::autocast::get_autocast_dtype(kDevice);
+                                                             : at::autocast::get_autocast_dtype(device_type);
     for (size_t i = 0; i < count; ++i) {
-      arguments[i] = map_tensors(
-          arguments[i], [&](const at::Tensor& tensor) { return at::autocast::cached_cast(dtype, tensor, kDevice); });
+      arguments[i] = map_tensors(arguments[i], [&](const at::Tensor& tensor) {
+        return at::autocast::cached_cast(dtype, tensor, device_type);
+      });
     }
   }
   op.callBoxed(stack);

@@ -1,7 +1,8 @@
 // Which devices exist, which one is current, and which pool a new tensor goes to.
 #pragma once
 
-#include <c10/core/Device.h>
+#include <c10/core/DispatchKey.h>
+#include <c10/core/Stream.h>
 
 #include <atomic>
 #include <mutex>
@@ -11,8 +12,18 @@
 
 namespace vgpu {
 
-constexpr c10::DeviceType kDevice = c10::DeviceType::PrivateUse1;
 constexpr c10::DeviceIndex kMaxDevices = 16;
+
+// Chosen once, when the bridge is installed: torch's slot for an outside device, or its own CUDA.
+inline c10::DeviceType device_type;
+inline bool is_cuda() { return device_type == c10::kCUDA; }
+
+// For instance SparseCUDA, from Sparse.
+inline c10::DispatchKey key_of(c10::DispatchKey functionality, c10::DeviceType type = device_type) {
+  using enum c10::BackendComponent;
+  const auto backend = type == c10::kCPU ? CPUBit : type == c10::kCUDA ? CUDABit : PrivateUse1Bit;
+  return c10::toRuntimePerBackendFunctionalityKey(functionality, backend);
+}
 
 // For sections of a few instructions on the path of every op, where it costs half of a std::mutex.
 class SpinLock {
@@ -29,6 +40,18 @@ class SpinLock {
 // They guard the bridge's process-wide tables, and are held across fork so that a child finds them free.
 inline std::mutex tables_mutex;
 inline SpinLock scratch_lock;
+
+// Cards are counted when they are first asked for, since a script may set CUDA_VISIBLE_DEVICES until then.
+inline int (*count_visible_cards)();
+// A child that was forked after that cannot use them.
+inline bool in_bad_fork;
+void note_fork();
+
+inline std::atomic<bool> was_used;
+inline void note_use() {
+  if (!was_used.load(std::memory_order_relaxed)) was_used = true;
+  if (C10_UNLIKELY(in_bad_fork)) raise_cuda_error(3, "initialization error");
+}
 
 c10::DeviceIndex device_count();
 // The index itself, or the current one for -1. Raises if there is no such device.
@@ -55,6 +78,12 @@ struct ThreadState {
 };
 
 inline constinit thread_local ThreadState this_thread;
+
+inline constinit thread_local c10::StreamId current_streams[kMaxDevices] = {};
+inline std::atomic<bool> streams_were_changed;  // spares most programs the cost of finding the above
+inline c10::StreamId current_stream(c10::DeviceIndex index) {
+  return streams_were_changed.load(std::memory_order_relaxed) ? current_streams[index] : 0;
+}
 
 // For the length of an op, its device is current and new tensors go to the pool of its first operand.
 class OpScope {

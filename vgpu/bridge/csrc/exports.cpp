@@ -1,9 +1,13 @@
 // What Python calls, through ctypes, so that one build serves every Python version.
 // A function that can fail returns null, or the text of its error.
+#include <ATen/core/CachingHostAllocator.h>
 #include <pthread.h>
 
-#include "devices.h"
+#include "card.h"
+#include "generator.h"
 #include "kernel.h"
+#include "memory.h"
+#include "rules.h"
 #include "runtime.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -25,29 +29,40 @@ const char* caught(Body&& body) noexcept {
   return message.c_str();
 }
 
+// Torch's CUDA build warns when its kernels are replaced.
+struct Quiet final : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+  const c10::WarningUtils::WarningHandlerGuard guard{this};
+};
+
 thread_local std::vector<std::pair<Placement, PoolRef>> outer_placements;
 
 }  // namespace
 
-EXPORT const char* vgpu_install(const vram_api* api) {
+// With `count_cards`, the device is torch's CUDA, and this must come before torch._C is imported.
+EXPORT const char* vgpu_install(const vram_api* api, int (*count_cards)()) {
   return caught([&] {
     vram = *api;
-    const auto lock = [] { tables_mutex.lock(), scratch_lock.lock(); };
-    const auto unlock = [] { scratch_lock.unlock(), tables_mutex.unlock(); };
-    pthread_atfork(lock, unlock, unlock);
+    device_type = count_cards ? c10::kCUDA : c10::kPrivateUse1;
+    count_visible_cards = count_cards;
+    constexpr auto lock = [] { tables_mutex.lock(), scratch_lock.lock(); };
+    constexpr auto unlock = [] { scratch_lock.unlock(), tables_mutex.unlock(); };
+    pthread_atfork(lock, unlock, [] { decltype(unlock)()(), note_fork(); });
     install_guard();
     install_hooks();
     install_allocator();
+    install_pinned_allocator();
     install_scratch_allocator();
+    Quiet quiet;
     register_native_kernels();
     register_fallback();
-    register_autocast();
+    if (!is_cuda()) register_autocast();  // CUDA's is in every build of torch
   });
 }
 
-EXPORT const char* vgpu_route(const char* name, const char* overload, const char* key, int route, uint64_t any_device) {
-  return caught(
-      [&] { register_route(name, overload, c10::parseDispatchKey(key), static_cast<Route>(route), any_device); });
+EXPORT const char* vgpu_route(const char* name, const char* overload, const char* key, const Recipe* recipe) {
+  Quiet quiet;
+  return caught([&] { register_route(name, overload, c10::parseDispatchKey(key), *recipe); });
 }
 
 EXPORT const char* vgpu_bind(int index, void* pool) {
@@ -67,5 +82,36 @@ EXPORT void vgpu_pop_placement() {
   this_thread.placement = outer_placements.back().first;
   outer_placements.pop_back();
 }
+
+// The rest is for cards only.
+
+EXPORT void vgpu_set_ledger(int index, void* ledger) { ledgers[index] = ledger; }
+
+EXPORT int vgpu_device_count() { return device_count(); }
+
+EXPORT bool vgpu_in_bad_fork() { return in_bad_fork; }
+
+EXPORT void* vgpu_allocator(bool pinned) { return pinned ? pinned_allocator() : device_allocator(); }
+
+// Whether any op has used a card since the last call.
+EXPORT bool vgpu_take_usage() { return was_used.exchange(false); }
+
+EXPORT void vgpu_set_pinned(const void* address, size_t nbytes) { set_pinned(address, nbytes); }
+
+// Writes current, peak, allocated and freed: first of blocks, then of bytes.
+EXPORT void vgpu_pinned_stats(int64_t* figures, bool reset_peaks, bool reset_totals) {
+  if (reset_peaks) pinned_allocator()->reset_peak_stats();
+  if (reset_totals) pinned_allocator()->reset_accumulated_stats();
+  const at::HostStats stats = pinned_allocator()->get_stats();
+  for (const auto& stat : {stats.allocations, stats.allocated_bytes}) {
+    figures = std::ranges::copy(std::array{stat.current, stat.peak, stat.allocated, stat.freed}, figures).out;
+  }
+}
+
+EXPORT void vgpu_set_sync_debugging(bool on) { sync_debugging = on; }
+
+EXPORT void vgpu_set_blas_workspace_size(size_t nbytes) { set_blas_workspace_size(nbytes); }
+
+EXPORT void vgpu_clear_blas_workspaces() { clear_blas_workspaces(); }
 
 }  // namespace vgpu

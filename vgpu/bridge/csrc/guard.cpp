@@ -6,7 +6,7 @@
 #include <atomic>
 #include <chrono>
 
-#include "devices.h"
+#include "memory.h"
 #include "runtime.h"
 
 namespace vgpu {
@@ -14,14 +14,12 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-thread_local c10::StreamId current_streams[kMaxDevices];
-
 c10::Stream stream_on(c10::Device device, c10::StreamId id) {
-  return c10::Stream(c10::Stream::UNSAFE, c10::Device(kDevice, resolve(device.index())), id);
+  return c10::Stream(c10::Stream::UNSAFE, c10::Device(device_type, resolve(device.index())), id);
 }
 
 struct Guard final : c10::impl::DeviceGuardImplInterface {
-  c10::DeviceType type() const override { return kDevice; }
+  c10::DeviceType type() const override { return device_type; }
   c10::DeviceIndex deviceCount() const noexcept override { return device_count(); }
   c10::DeviceCapability getDeviceCapability(c10::Device) const override {
     c10::DeviceCapability capability;
@@ -30,13 +28,13 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return capability;
   }
 
-  c10::Device getDevice() const override { return {kDevice, this_thread.device}; }
+  c10::Device getDevice() const override { return {device_type, this_thread.device}; }
   void setDevice(c10::Device device) const override { this_thread.device = resolve(device.index()); }
   void uncheckedSetDevice(c10::Device device) const noexcept override {
     if (device.has_index() && device.index() < device_count()) this_thread.device = device.index();
   }
   c10::Device exchangeDevice(c10::Device device) const override {
-    return {kDevice, std::exchange(this_thread.device, resolve(device.index()))};
+    return {device_type, std::exchange(this_thread.device, resolve(device.index()))};
   }
   void synchronizeDevice(c10::DeviceIndex index) const override { resolve(index); }
 
@@ -47,12 +45,23 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return stream_on(device, current_streams[resolve(device.index())]);
   }
   c10::Stream getDefaultStream(c10::Device device) const override { return stream_on(device, 0); }
-  c10::Stream getNewStream(c10::Device device, int) const override {
-    static std::atomic<c10::StreamId> last_id;
-    return stream_on(device, ++last_id);
+  c10::Stream getNewStream(c10::Device device, int priority) const override {
+    static std::atomic<c10::StreamId> made[kMaxDevices][4];
+    const int index = resolve(device.index()), level = std::clamp(-priority, 0, 3);
+    const c10::StreamId number = made[index][level]++;
+    // A card hands out 32 streams of each priority in turn. _cuda/streams.py reads the level from the id.
+    return stream_on(device, ((is_cuda() ? number % 32 : number) + 1) << 12 | index << 8 | level << 4);
   }
-  c10::Stream getStreamFromGlobalPool(c10::Device device, bool) const override { return getNewStream(device, 0); }
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool urgent) const override {
+    return getNewStream(device, urgent ? -3 : 0);
+  }
+  void* getStreamNativeHandle(c10::Stream stream) const override { return reinterpret_cast<void*>(stream.id()); }
+  bool isStreamCapturing(const c10::Stream&) const override { return false; }
+  void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
+    record_stream(data, stream);
+  }
   c10::Stream exchangeStream(c10::Stream stream) const override {
+    if (stream.id()) streams_were_changed = true;
     return stream_on(stream.device(), std::exchange(current_streams[resolve(stream.device_index())], stream.id()));
   }
   bool queryStream(const c10::Stream&) const override { return true; }
@@ -77,6 +86,6 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
 }  // namespace
 
-void install_guard() { c10::impl::DeviceGuardImplRegistrar(kDevice, new Guard); }
+void install_guard() { c10::impl::DeviceGuardImplRegistrar(device_type, new Guard); }
 
 }  // namespace vgpu

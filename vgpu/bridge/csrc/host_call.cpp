@@ -1,5 +1,6 @@
 #include "host_call.h"
 
+#include "card.h"
 #include "forecast.h"
 
 namespace vgpu {
@@ -19,9 +20,11 @@ HostCall::HostCall(const c10::OperatorHandle& op, const Plan& plan, const OpScop
       plan_(plan),
       arguments_(arguments),
       thread_(scope.state()),
-      device_(kDevice, thread_.device),
+      device_(device_type, thread_.device),
       below_autograd_(kAboveKernel),
       plain_memory_(thread_, nullptr) {
+  note_use();
+  index = device_.index();
   pool = scope.pool();
   if (!pool) {
     newest_ = newest_pool(device_.index());
@@ -41,9 +44,10 @@ at::Tensor HostCall::lend_foreign(const at::Tensor& tensor, size_t position) {
   const Parameter& parameter = plan_.parameters[position];
   if (!tensor.defined()) return tensor;
   if (tensor.is_cpu() && parameter.any_device) note_transfer(pool, tensor.numel() * tensor.itemsize());
+  if (is_cuda()) return tensor.is_cpu() ? tensor : aliases().lend(tensor, parameter.access);  // its rules agreed
   if (tensor.is_cpu() && (parameter.any_device || (tensor.dim() == 0 && parameter.access == Access::read)))
     return tensor;
-  TORCH_CHECK(tensor.device().type() == kDevice && op_.operator_name().name == "aten::copy_",
+  TORCH_CHECK(tensor.device().type() == device_type && op_.operator_name().name == "aten::copy_",
               "Expected all tensors to be on the same device, but found at least two devices, ", device_, " and ",
               tensor.device(), "! (when checking argument ", op_.schema().arguments()[position].name(), " of ",
               op_.operator_name(), ")");
@@ -57,8 +61,7 @@ bool HostCall::is_temporary(size_t nbytes) {
   const auto output_bytes = forecast_output_bytes(op_, arguments);
   // With no way to tell, allow what a temporary might plausibly be. If it is an output, adoption refuses it.
   if (!output_bytes) return nbytes <= std::max<size_t>(64 << 20, 8 * aliases().pinned_bytes());
-  vram_error error;
-  return outputs_fit_ = vram.check_room(pool, *output_bytes, &error) == 0;
+  return outputs_fit_ = has_room(pool, index, *output_bytes);
 }
 
 }  // namespace vgpu

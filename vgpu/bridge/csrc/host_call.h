@@ -32,7 +32,9 @@ class HostCall final : ScratchOwner {
     aliases().write_back();
   }
 
-  at::Tensor adopt(at::Tensor result) { return aliases().adopt(std::move(result)); }
+  at::Tensor adopt(at::Tensor result) {
+    return aliases().adopt(std::move(result), plan_.recipe.stand_in || plan_.recipe.stand_in_dtypes);
+  }
 
   // Empty, and with room left from earlier calls.
   torch::jit::Stack& stack() { return workspace_->stack; }

@@ -5,9 +5,12 @@
 
 #include <map>
 
+#include "card.h"
+#include "generator.h"
 #include "host_call.h"
-#include "runtime.h"
+#include "rules.h"
 #include "values.h"
+#include "widen.h"
 
 namespace vgpu {
 namespace {
@@ -15,7 +18,7 @@ namespace {
 using Arguments = c10::ArrayRef<c10::IValue>;
 using torch::jit::Stack;
 
-bool is_on_device(const at::Tensor& tensor) { return tensor.defined() && tensor.device().type() == kDevice; }
+bool is_on_device(const at::Tensor& tensor) { return tensor.defined() && tensor.device().type() == device_type; }
 
 OpScope enter(const at::Tensor& operand) {
   return OpScope(operand.device().index(), pool_of(*operand.unsafeGetTensorImpl()));
@@ -30,7 +33,7 @@ OpScope enter(const Plan& plan, Arguments arguments) {
       for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
         if (!first && is_on_device(tensor)) first = &tensor;
       });
-    } else if (arguments[i].isDevice() && arguments[i].toDevice().type() == kDevice) {
+    } else if (arguments[i].isDevice() && arguments[i].toDevice().type() == device_type) {
       requested = arguments[i].toDevice().index();
     }
   }
@@ -59,28 +62,51 @@ c10::IValue adopt(HostCall& call, c10::IValue result) {
   return tensors;
 }
 
+// Raises if a card would refuse the call.
+Method follow_rules(const c10::OperatorHandle& op, const Plan& plan, const OpScope& scope, Arguments arguments) {
+  if (!is_cuda()) return Method::planned;
+  Survey survey(plan, scope.state().device);
+  for (size_t i = 0; i < arguments.size(); ++i) survey.add(arguments[i], i);
+  if (C10_UNLIKELY(survey.needs_check())) survey.check(op, arguments);
+  return survey.method();
+}
+
+// A copy returns its target, which may be the caller's own CPU tensor.
+bool is_host_target(const c10::IValue& result, Arguments arguments) {
+  return !arguments.empty() && result.isTensor() && result.isSameIdentity(arguments[0]);
+}
+
 void run_on_host(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
   const Arguments arguments = torch::jit::last(stack, plan.parameters.size());
   c10::SmallVector<c10::IValue, 4> results;
   {
     const OpScope scope = enter(plan, arguments);
+    const Method method = follow_rules(op, plan, scope, arguments);
     const auto box = [&] { return arguments.vec(); };
     HostCall call(op, plan, scope, box);
     Stack& lent = call.stack();
     for (size_t i = 0; i < arguments.size(); ++i) lent.push_back(lend(call, plan.parameters[i].kind, arguments[i], i));
-    call.run([&] { op.redispatchBoxed(plan.cpu_keys, &lent); });
+    call.run([&] {
+      if (method == Method::widened) return call_widened(op, plan, lent);
+      op.redispatchBoxed(method == Method::stand_in ? kStandInKeys : plan.cpu_keys, &lent);
+    });
     for (c10::IValue& result : lent) {
-      // A copy returns its target, which may be the caller's own CPU tensor.
-      const bool is_target = !arguments.empty() && plan.parameters[0].any_device && result.isSameIdentity(arguments[0]);
-      results.push_back(is_target ? std::move(result) : adopt(call, std::move(result)));
+      if (C10_UNLIKELY(plan.recipe.host_results >> results.size() & 1)) {
+        results.push_back(result.toTensor().clone());  // out of the pool
+      } else {
+        results.push_back(is_host_target(result, arguments) ? std::move(result) : adopt(call, std::move(result)));
+      }
     }
+    if (plan.recipe.uses_blas) book_blas_workspace(scope.state().device);
   }
   for (size_t left = arguments.size(); left; --left) stack.pop_back();
   for (c10::IValue& result : results) stack.push_back(std::move(result));
 }
 
 void run_on_device(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
-  const OpScope scope = enter(plan, torch::jit::last(stack, plan.parameters.size()));
+  const Arguments arguments = torch::jit::last(stack, plan.parameters.size());
+  const OpScope scope = enter(plan, arguments);
+  if (plan.recipe.checked_when || plan.recipe.checked_dtypes) follow_rules(op, plan, scope, arguments);
   op.redispatchBoxed(plan.cpu_keys, &stack);
 }
 
@@ -102,11 +128,11 @@ void run_by_entry(const c10::OperatorHandle& op, const Plan& plan, Stack& stack)
 }
 
 struct BoxedKernel final : c10::OperatorKernel {
-  BoxedKernel(Plan plan, Route route)
-      : plan(std::move(plan)),
-        run(route == Route::host     ? run_on_host
-            : route == Route::device ? run_on_device
-                                     : run_by_entry) {}
+  explicit BoxedKernel(const Plan& plan)
+      : plan(plan),
+        run(plan.recipe.route == Route::host     ? run_on_host
+            : plan.recipe.route == Route::device ? run_on_device
+                                                 : run_by_entry) {}
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, Stack* stack) { run(op, plan, *stack); }
 
   const Plan plan;
@@ -135,14 +161,27 @@ struct UnboxedKernel final : c10::OperatorKernel {
     ((first = first ? first : if_on_device(arguments)), ...);
     const OpScope scope = first ? enter(*first) : OpScope(resolve(-1), nullptr);
     const auto box = [&] { return Stack{arguments...}; };
-    HostCall call(op, plan, scope, box);
     size_t position = 0;
+    if (is_cuda()) {
+      Survey survey(plan, scope.state().device);
+      (survey.add(arguments, position++), ...);
+      if (C10_UNLIKELY(survey.needs_check() || survey.method() != Method::planned)) return run_boxed(box());
+      position = 0;
+    }
+    HostCall call(op, plan, scope, box);
     const std::tuple<decltype(pass(call, arguments, 0))...> lent{pass(call, arguments, position++)...};
     at::Tensor result;
     call.run([&] {
       result = std::apply([&](const Types&... values) { return op.redispatch(plan.cpu_keys, values...); }, lent);
     });
-    return call.adopt(std::move(result));
+    result = call.adopt(std::move(result));
+    if (plan.recipe.uses_blas) book_blas_workspace(scope.state().device);
+    return result;
+  }
+
+  C10_NOINLINE at::Tensor run_boxed(Stack stack) const {
+    run_on_host(op, plan, stack);
+    return std::move(stack.back()).toTensor();
   }
 
   static const at::Tensor* if_on_device(const at::Tensor& tensor) { return is_on_device(tensor) ? &tensor : nullptr; }
@@ -165,9 +204,11 @@ std::optional<c10::KernelFunction> unboxed_kernel(const c10::OperatorHandle& op,
 }
 
 void fallback(const c10::OperatorHandle& op, Stack* stack) {
-  TORCH_CHECK_NOT_IMPLEMENTED(op.hasKernelForDispatchKey(c10::DispatchKey::CPU), "Could not run '", op.operator_name(),
+  // Under the CUDA name the rules decide, since a card lacks some of the CPU's ops.
+  TORCH_CHECK_NOT_IMPLEMENTED(is_cuda() || op.hasKernelForDispatchKey(c10::DispatchKey::CPU), "Could not run '",
+                              op.operator_name(),
                               "' on vgpu, which runs an op's CPU kernel, because this op has none.");
-  run_on_host(op, Plan(op.schema(), c10::DispatchKey::PrivateUse1, 0), *stack);
+  run_on_host(op, Plan(op.schema(), key_of(c10::DispatchKey::Dense), {.checked_when = kAlways}), *stack);
 }
 
 }  // namespace
@@ -187,21 +228,21 @@ torch::Library& library(const std::string& name_space, c10::DispatchKey key) {
       .first->second;
 }
 
-void register_route(const char* name, const char* overload, c10::DispatchKey key, Route route, uint64_t any_device) {
+void register_route(const char* name, const char* overload, c10::DispatchKey key, const Recipe& recipe) {
   using T = at::Tensor;
   const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
-  const Plan plan(op.schema(), key, any_device);
-  auto kernel = route == Route::host
+  const Plan plan(op.schema(), key, recipe);
+  auto kernel = recipe.route == Route::host && !recipe.stand_in
                     ? unboxed_kernel<UnboxedKernel<T>, UnboxedKernel<T, T>, UnboxedKernel<T, T, c10::Scalar>>(op, plan)
                     : std::nullopt;
-  if (!kernel) kernel = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(plan, route));
+  if (!kernel) kernel = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(plan));
   static auto& registrations = *new std::vector<c10::RegistrationHandleRAII>;
   registrations.push_back(c10::Dispatcher::singleton().registerImpl(op.operator_name(), key, std::move(*kernel),
                                                                     std::nullopt, nullptr, "registered by vgpu"));
 }
 
 void register_fallback() {
-  library("_", c10::DispatchKey::PrivateUse1).fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>());
+  library("_", key_of(c10::DispatchKey::Dense)).fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>());
 }
 
 }  // namespace vgpu

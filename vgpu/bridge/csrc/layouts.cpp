@@ -61,8 +61,7 @@ struct SparseParts {
 // those that a kernel made are scratch, and would stay pinned in the pool.
 at::Tensor nested_over(c10::Storage storage, const at::Tensor& like) {
   const auto& nested = impl_as<at::native::NestedTensorImpl>(like);
-  const c10::DispatchKeySet keys(storage.device_type() == c10::kCPU ? c10::DispatchKey::NestedTensorCPU
-                                                                    : c10::DispatchKey::NestedTensorPrivateUse1);
+  const c10::DispatchKeySet keys(key_of(c10::DispatchKey::NestedTensor, storage.device_type()));
   return at::detail::make_tensor<at::native::NestedTensorImpl>(
       std::move(storage), keys | c10::DispatchKeySet(c10::DispatchKey::AutogradNestedTensor), like.dtype(),
       nested.get_nested_sizes().clone(), nested.get_nested_strides().clone(), nested.get_storage_offsets().clone());

@@ -7,6 +7,7 @@
 #include <malloc.h>
 #endif
 
+#include "card.h"
 #include "runtime.h"
 
 namespace vgpu {
@@ -38,7 +39,45 @@ void report(c10::CachingAllocator::StatArray& stats, uint64_t current, uint64_t 
   all.freed = total - current;
 }
 
-struct DeviceAllocator final : c10::DeviceAllocator {
+void* ledger_of(c10::DeviceIndex index) { return ledgers[resolve(index)]; }
+
+vram_ledger_stats books_of(c10::DeviceIndex index) {
+  vram_ledger_stats books;
+  vram.ledger_stats(ledger_of(index), &books);
+  return books;
+}
+
+c10::CachingDeviceAllocator::DeviceStats as_device_stats(const vram_ledger_stats& books) {
+  c10::CachingDeviceAllocator::DeviceStats stats;
+  const auto copy = [](c10::CachingAllocator::Stat& to, const vram_stat& from) {
+    to.current = from.current, to.peak = from.peak, to.allocated = from.allocated, to.freed = from.freed;
+  };
+#define BY_POOL(name) \
+  for (int pool = 0; pool < 3; ++pool) copy(stats.name[pool], books.name[pool])
+  BY_POOL(allocation);
+  BY_POOL(segment);
+  BY_POOL(active);
+  BY_POOL(inactive_split);
+  BY_POOL(allocated_bytes);
+  BY_POOL(reserved_bytes);
+  BY_POOL(active_bytes);
+  BY_POOL(inactive_split_bytes);
+  BY_POOL(requested_bytes);
+#undef BY_POOL
+  copy(stats.oversize_allocations, books.oversize_allocations);
+  copy(stats.oversize_segments, books.oversize_segments);
+  stats.num_alloc_retries = books.num_alloc_retries;
+  stats.num_ooms = books.num_ooms;
+  stats.num_oom_rejections = books.num_oom_rejections;
+  stats.num_sync_all_streams = books.num_sync_all_streams;
+  stats.num_device_alloc = books.num_device_alloc;
+  stats.num_device_free = books.num_device_free;
+  stats.max_split_size = books.max_split_size;
+  return stats;
+}
+
+// Its figures are the newest pool's.
+struct DeviceAllocator : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t nbytes) override {
     const c10::DeviceIndex index = this_thread.device;
     return allocate_in(pool_for(index).get(), index, nbytes);
@@ -48,7 +87,7 @@ struct DeviceAllocator final : c10::DeviceAllocator {
   }
 
   bool initialized() override { return true; }
-  void recordStream(const c10::DataPtr&, c10::Stream) override {}  // no work is ever pending
+  void recordStream(const c10::DataPtr& data, c10::Stream stream) override { record_stream(data, stream); }
   void emptyCache(c10::MempoolId_t) override {
     for (c10::DeviceIndex index = 0; index < device_count(); ++index) vram.empty_cache(newest_pool(index).get());
   }
@@ -72,20 +111,46 @@ struct DeviceAllocator final : c10::DeviceAllocator {
   }
 };
 
+// Its figures are the ledger's.
+struct CardAllocator final : DeviceAllocator {
+  void emptyCache(c10::MempoolId_t pool) override {
+    for (c10::DeviceIndex index = 0; index < device_count(); ++index) vram.ledger_empty_cache(ledgers[index]);
+    DeviceAllocator::emptyCache(pool);
+  }
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
+    return as_device_stats(books_of(index));
+  }
+  void resetAccumulatedStats(c10::DeviceIndex index) override { vram.ledger_reset_totals(ledger_of(index)); }
+  void resetPeakStats(c10::DeviceIndex index) override { vram.ledger_reset_peaks(ledger_of(index)); }
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
+    const vram_ledger_stats books = books_of(index);
+    return {books.driver_free, books.total};
+  }
+};
+
 }  // namespace
 
 c10::Allocator* device_allocator() {
-  static auto* allocator = new DeviceAllocator;
+  static DeviceAllocator* allocator = is_cuda() ? new CardAllocator : new DeviceAllocator;
   return allocator;
 }
 
-void install_allocator() { c10::SetAllocator(kDevice, device_allocator()); }
+void install_allocator() { c10::SetAllocator(device_type, device_allocator(), /*priority=*/UINT8_MAX); }
 
 c10::DataPtr allocate_in(void* pool, c10::DeviceIndex index, size_t nbytes) {
+  note_use();
   vram_error error;
+  // The card's refusal comes first, since the pool's is not in CUDA's words.
+  void* entry = ledgers[index] ? vram.book(ledgers[index], nbytes, current_stream(index), &error) : nullptr;
+  if (ledgers[index] && !entry) raise(error);
   void* block = vram.allocate(pool, nbytes, &error);
+  if (entry) block ? vram.attach(block, entry) : vram.refund(entry);
   if (!block) raise(error);
   return own_block(block, index);
+}
+
+void record_stream(const c10::DataPtr& data, c10::Stream stream) {
+  if (is_cuda() && data.get_deleter() == vram.free) vram.record_stream(data.get_context(), stream.id());
 }
 
 c10::DataPtr copy_into(void* pool, c10::DeviceIndex index, const void* source, size_t nbytes) {

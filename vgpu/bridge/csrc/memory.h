@@ -20,12 +20,13 @@ inline void* pool_of(const c10::StorageImpl& storage) {
 }
 
 inline c10::DataPtr own_block(void* block, c10::DeviceIndex index) {
-  return {vram.address(block), block, vram.free, c10::Device(kDevice, index)};
+  return {vram.address(block), block, vram.free, c10::Device(device_type, index)};
 }
 
 c10::DataPtr allocate_in(void* pool, c10::DeviceIndex index, size_t nbytes);
 // A new block that holds a copy of host bytes.
 c10::DataPtr copy_into(void* pool, c10::DeviceIndex index, const void* source, size_t nbytes);
+void record_stream(const c10::DataPtr& data, c10::Stream stream);
 void resize_storage(c10::StorageImpl& storage, size_t nbytes);
 
 // Loading and saving pass each tensor through a CPU buffer. glibc often fails to reuse such aligned buffers, and

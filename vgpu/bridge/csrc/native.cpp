@@ -19,7 +19,7 @@ namespace {
 
 using std::optional;
 
-constexpr c10::DispatchKeySet kDenseKeys(c10::DispatchKey::PrivateUse1);
+c10::DispatchKeySet dense_keys() { return c10::DispatchKeySet(key_of(c10::DispatchKey::Dense)); }
 
 bool fills_new_memory() {
   return at::globalContext().deterministicAlgorithms() && at::globalContext().deterministicFillUninitializedMemory();
@@ -34,7 +34,7 @@ at::Tensor empty(c10::IntArrayRef size, optional<c10::ScalarType> dtype, optiona
                  optional<c10::Device> device, optional<bool> pin_memory, optional<c10::MemoryFormat> format) {
   const OpScope scope = enter_factory(device, pin_memory);
   at::Tensor tensor =
-      at::detail::empty_generic(size, device_allocator(), kDenseKeys, c10::dtype_or_default(dtype), format);
+      at::detail::empty_generic(size, device_allocator(), dense_keys(), c10::dtype_or_default(dtype), format);
   if (fills_new_memory()) at::native::fill_empty_deterministic_(tensor);
   return tensor;
 }
@@ -43,7 +43,7 @@ at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, optiona
                          optional<c10::Layout>, optional<c10::Device> device, optional<bool> pin_memory) {
   const OpScope scope = enter_factory(device, pin_memory);
   at::Tensor tensor =
-      at::detail::empty_strided_generic(size, stride, device_allocator(), kDenseKeys, c10::dtype_or_default(dtype));
+      at::detail::empty_strided_generic(size, stride, device_allocator(), dense_keys(), c10::dtype_or_default(dtype));
   if (fills_new_memory()) at::native::fill_empty_deterministic_(tensor);
   return tensor;
 }
@@ -53,7 +53,7 @@ at::Tensor zero_tensor(c10::IntArrayRef size, optional<c10::ScalarType> dtype, o
                        optional<c10::Device> device, optional<bool> pin_memory) {
   at::detail::check_size_nonnegative(size);
   const at::Tensor nothing = empty({0}, dtype, layout, device, pin_memory, std::nullopt);
-  const auto keys = kDenseKeys | c10::DispatchKeySet(c10::DispatchKey::ZeroTensor);
+  const auto keys = dense_keys() | c10::DispatchKeySet(c10::DispatchKey::ZeroTensor);
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(nothing.storage()), keys, nothing.dtype());
   tensor.unsafeGetTensorImpl()->set_sizes_contiguous(size);
   tensor.storage().set_nbytes(tensor.nbytes());  // views check their bounds against it
@@ -89,13 +89,27 @@ at::Tensor& set_empty(at::Tensor& self) {
   return at::native::set_storage_cpu_(self, storage, 0, {0}, {});
 }
 
-void record_stream(at::Tensor&, c10::Stream) {}  // no work is ever pending
+void resize_bytes(c10::Storage storage, int64_t nbytes) {
+  TORCH_CHECK(nbytes >= 0, "Requested storage size (", nbytes, ") cannot be represented as a size_t");
+  resize_storage(*storage.unsafeGetStorageImpl(), nbytes);
+}
+
+void record_tensor(at::Tensor& self, c10::Stream stream) { record_stream(self.storage().data_ptr(), stream); }
+
+int64_t choose_card_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                              const optional<at::Tensor>& mask, double dropout, bool is_causal, optional<double> scale,
+                              bool grouped) {
+  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::_fused_sdp_choice", "");
+  torch::jit::Stack stack{query, key, value, mask, dropout, is_causal, scale, grouped};
+  op.redispatchBoxed(kStandInKeys, &stack);
+  return stack.back().toInt();
+}
 
 // Lets `parameter.data = ...` cross to and from the device, which is how Module.to keeps parameters tied.
 // Torch's own answer lists the device types that may do so, and leaves this one out.
 bool can_swap_data(const at::Tensor& self, const at::Tensor& from) {
   const auto is_dense = [](const at::Tensor& tensor) {
-    return (tensor.is_cpu() || tensor.device().type() == kDevice) && tensor.key_set().has(c10::DispatchKey::Dense);
+    return (tensor.is_cpu() || tensor.device().type() == device_type) && tensor.key_set().has(c10::DispatchKey::Dense);
   };
   return self.key_set() == from.key_set() || (is_dense(self) && is_dense(from));
 }
@@ -103,17 +117,23 @@ bool can_swap_data(const at::Tensor& self, const at::Tensor& from) {
 }  // namespace
 
 void register_native_kernels() {
-  library("aten", c10::DispatchKey::PrivateUse1)
+  library("aten", key_of(c10::DispatchKey::Dense))
       .impl("empty.memory_format", TORCH_FN(empty))
       .impl("empty_strided", TORCH_FN(empty_strided))
       .impl("_efficientzerotensor", TORCH_FN(zero_tensor))
       .impl("resize_", TORCH_FN(resize_))
       .impl("set_", TORCH_FN(set_empty))
       .impl("set_.source_Storage_storage_offset", TORCH_FN(set_storage))
-      .impl("record_stream", TORCH_FN(record_stream))
+      .impl("record_stream", TORCH_FN(record_tensor))
       .impl("view", TORCH_FN(at::native::view))
       .impl("as_strided", TORCH_FN(at::native::as_strided_tensorimpl))
       .impl("_reshape_alias", TORCH_FN(at::native::_reshape_alias));
+  if (is_cuda()) {
+    static auto& own_ops = *new torch::Library(torch::Library::DEF, "_vgpu", std::nullopt, __FILE__, __LINE__);
+    own_ops.def("check(str name, str overload, Any[] arguments) -> ()");
+    own_ops.def("resize_storage(Storage storage, int nbytes) -> ()", TORCH_FN(resize_bytes));
+    return at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(&choose_card_attention);
+  }
   for (const auto key : {c10::DispatchKey::PrivateUse1, c10::DispatchKey::SparsePrivateUse1,
                          c10::DispatchKey::SparseCsrPrivateUse1, c10::DispatchKey::AutogradPrivateUse1}) {
     library("aten", key).impl("_has_compatible_shallow_copy_type", TORCH_FN(can_swap_data));

@@ -1,4 +1,4 @@
-// What a kernel needs to know of its op's schema, worked out once.
+// What a kernel needs to know of its op, worked out once.
 #pragma once
 
 #include <ATen/core/function_schema.h>
@@ -7,7 +7,36 @@
 
 namespace vgpu {
 
-enum class Kind : uint8_t { plain, tensors, device, generator };
+enum class Route : int32_t {
+  host,           // the CPU's kernel, on CPU aliases of the operands
+  device,         // the same kernel on the device tensors themselves: it only makes views, or calls other ops
+  host_by_entry,  // the host route once for each entry of its tensor lists, so that they are not all pinned at once
+};
+
+enum Condition : uint32_t { kAlways = 1, kDeterministic = 2, kSyncDebugging = 4, kMixedFloats = 8 };
+
+// What Python says of an op. _recipe.py has the same fields, and describes them.
+struct Recipe {
+  Route route = Route::host;
+  uint32_t checked_when = 0;
+  uint64_t any_device = 0;
+  uint64_t checked_dtypes = 0;
+  uint64_t widened_dtypes = 0;
+  uint64_t stand_in_dtypes = 0;
+  uint64_t wide_arguments = 0;
+  uint32_t wide_results = 0;
+  uint32_t host_results = 0;
+  int32_t right_factor = 0;
+  bool stand_in = false;
+  bool uses_blas = false;
+};
+
+constexpr uint64_t bit(c10::ScalarType dtype) { return uint64_t{1} << static_cast<int>(dtype); }
+
+// The dispatcher keeps our Python kernels under a key that no tensor has.
+constexpr c10::DispatchKeySet kStandInKeys(c10::DispatchKey::PrivateUse3);
+
+enum class Kind : uint8_t { plain, tensors, device, generator, dtype };
 
 struct Parameter {
   Kind kind = Kind::plain;
@@ -16,27 +45,33 @@ struct Parameter {
 };
 
 struct Plan {
-  Plan(const c10::FunctionSchema& schema, c10::DispatchKey key, uint64_t any_device)
-      : cpu_keys(c10::DispatchKeySet(key).remove_backend(c10::BackendComponent::PrivateUse1Bit) |
-                 c10::DispatchKeySet(c10::BackendComponent::CPUBit)) {
+  Plan(const c10::FunctionSchema& schema, c10::DispatchKey key, const Recipe& recipe)
+      : recipe(recipe),
+        cpu_keys(recipe.stand_in ? kStandInKeys
+                                 : c10::DispatchKeySet(key_of(c10::toFunctionalityKey(key), c10::kCPU))) {
     for (const c10::Argument& argument : schema.arguments()) {
-      const c10::Type* type = argument.type().get();
+      const c10::Type* type = argument.real_type().get();
       while (type->containedTypes().size() == 1) type = type->containedTypes()[0].get();  // optionals and lists
       Parameter parameter;
       if (type->kind() == c10::TypeKind::TensorType) parameter.kind = Kind::tensors;
       if (type->kind() == c10::TypeKind::DeviceObjType) parameter.kind = Kind::device;
       if (type->kind() == c10::TypeKind::GeneratorType) parameter.kind = Kind::generator;
+      if (type->kind() == c10::TypeKind::ScalarTypeType &&
+          (argument.name() == "dtype" || argument.name() == "input_dtype"))
+        parameter.kind = Kind::dtype;
       if (argument.alias_info() && argument.alias_info()->isWrite()) {
         parameter.access = argument.is_out() ? Access::out : Access::write;
       }
-      parameter.any_device = any_device & 1;
-      any_device >>= 1;
+      parameter.any_device = parameters.size() < 64 && recipe.any_device >> parameters.size() & 1;
       parameters.push_back(parameter);
     }
   }
 
+  Recipe recipe;
   c10::DispatchKeySet cpu_keys;  // select the kernel that the CPU would run
   std::vector<Parameter> parameters;
+  // The positions of 0-dim CPU inputs that CUDA's rules last allowed.
+  std::shared_ptr<std::atomic<uint64_t>> allowed_scalars = std::make_shared<std::atomic<uint64_t>>();
 };
 
 }  // namespace vgpu

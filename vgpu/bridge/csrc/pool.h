@@ -15,6 +15,10 @@ inline vram_api vram;  // filled in when the bridge is installed
   TORCH_CHECK(false, error.text);
 }
 
+[[noreturn]] inline void raise_cuda_error(int code, const std::string& text) {
+  throw c10::AcceleratorError({__func__, __FILE__, __LINE__}, code, "CUDA error: " + text);
+}
+
 // Keeps a pool alive.
 class PoolRef {
  public:

@@ -1,7 +1,11 @@
 // The parts that torch asks of any accelerator. Each is registered once, when the bridge is installed.
 #pragma once
 
-#include <ATen/core/Generator.h>
+#include <cstddef>
+
+namespace at {
+struct HostAllocator;
+}
 
 namespace vgpu {
 
@@ -9,15 +13,11 @@ void install_guard();
 void install_hooks();
 void install_allocator();
 void install_scratch_allocator();
+void install_pinned_allocator();
 
-c10::Allocator* install_pinned_allocator();
+at::HostAllocator* pinned_allocator();
+// For memory that was not made by that allocator. No bytes means that it is pinned no longer.
+void set_pinned(const void* address, size_t nbytes);
 bool is_pinned(const void* address);
-
-at::Generator new_generator(c10::DeviceIndex index);
-// Python makes the default generators, so that it has them as objects.
-void set_default_generator(c10::GeneratorImpl* generator);
-const at::Generator& default_generator(c10::DeviceIndex index);
-// The CPU generator that does the work of a device's generator.
-const at::Generator& engine_of(const at::Generator& generator);
 
 }  // namespace vgpu

@@ -4,6 +4,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/flat_hash_map.h>
 
+#include "card.h"
 #include "memory.h"
 #include "runtime.h"
 
@@ -40,8 +41,8 @@ struct ScratchAllocator final : c10::Allocator {
     // A pin may remap frames that this thread has pinned, which is safe only while no worker is using them.
     if (!owner || nbytes == 0 || at::in_parallel_region()) return plain_allocator->allocate(nbytes);
     vram_error error;
-    if (nbytes >= kCheckedBytes && vram.check_room(owner->pool, nbytes, &error) && !owner->is_temporary(nbytes)) {
-      allocate_in(owner->pool, 0, nbytes);  // raises, and is counted, unless another thread has just made room
+    if (nbytes >= kCheckedBytes && !has_room(owner->pool, owner->index, nbytes) && !owner->is_temporary(nbytes)) {
+      allocate_in(owner->pool, owner->index, nbytes);  // raises, and is counted, unless room has just been made
     }
     void* block = vram.allocate_scratch(owner->pool, nbytes, &error);
     if (!block) raise(error);
@@ -66,12 +67,12 @@ void install_scratch_allocator() {
 bool adopt_scratch(c10::DataPtr& data, c10::DeviceIndex index) {
   if (data.get_deleter() != &free_host_memory) return false;
   void* block = forget_scratch(data.release_context());
-  data = own_block(block, index);
+  data.clear();
+  c10::DataPtr owner = own_block(block, index);
+  charge(block, index);
   vram_error error;
-  if (vram.adopt(block, &error)) {
-    data.clear();
-    raise(error);
-  }
+  if (vram.adopt(block, &error)) raise(error);
+  data = std::move(owner);
   return true;
 }
 

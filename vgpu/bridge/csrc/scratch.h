@@ -11,6 +11,7 @@ namespace vgpu {
 // The op on whose behalf a thread allocates.
 struct ScratchOwner {
   void* pool = nullptr;
+  c10::DeviceIndex index = 0;
   // A request is larger than the room left on the device. Is it only a temporary, and so allowed?
   virtual bool is_temporary(size_t nbytes) = 0;
 

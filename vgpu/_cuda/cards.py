@@ -1,0 +1,52 @@
+"""This process's cards: which are visible, their ledgers, and the one pool that holds their bytes."""
+
+import os
+import re
+import uuid
+
+import torch
+
+from vgpu import _machine
+from vgpu.bridge._library import library
+from vram import VirtualVRAM, _alloc_conf
+from vram._ledger_handles import Ledger
+
+machine = _machine.inherited()
+profile = machine.profile
+
+vram = VirtualVRAM(machine.gpus * machine.total_memory + (1 << 30), ram=machine.ram, spill_dir=machine.spill_dir)
+ledgers = [Ledger(machine.total_memory, machine.context, index) for index in range(machine.gpus)]
+for _index, _ledger in enumerate(ledgers):
+    library().vgpu_bind(_index, vram._handle.address)
+    library().vgpu_set_ledger(_index, _ledger.address)
+
+visible: list[int] = []  # the machine's number for each device index, once the cards have been counted
+
+
+def uuids() -> list[str]:
+    return [f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'vgpu {profile.key} {number}')}" for number in range(machine.gpus)]
+
+
+def fix_visible() -> list[int]:
+    """As the driver does, read CUDA_VISIBLE_DEVICES once, up to its first entry that names no card."""
+    named = torch.cuda._parse_visible_devices()
+    if named and isinstance(named[0], str):
+        named = torch.cuda._transform_uuid_to_ordinals([str(name) for name in named], uuids())
+    numbers = [int(number) for number in named]
+    visible[:] = numbers[: next((i for i, number in enumerate(numbers) if number >= machine.gpus), None)]
+    return visible
+
+
+def configure_ledgers() -> None:
+    """Scripts set the allocator's variables after importing torch too, so they are read at the first use."""
+    settings = _alloc_conf.parse(_alloc_conf.from_environment(), ledgers[0].settings)
+    for ledger in ledgers:
+        ledger.configure(settings)
+        ledger.memory_fraction = settings.per_process_memory_fraction
+
+
+def blas_workspace_size() -> int:
+    pairs = re.findall(r":([0-9]+):([0-9]+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
+    if pairs:
+        return sum(int(kib) * 1024 * int(count) for kib, count in pairs)
+    return 32 << 20 if profile.capability[0] >= 9 else (4096 * 2 + 16 * 8) * 1024

@@ -1,0 +1,41 @@
+"""Compilers that would make CUDA code run the graph's ops one by one instead."""
+
+import functools
+import sys
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+from wrapt import register_post_import_hook
+
+
+@functools.cache
+def _say_once() -> None:
+    print("vgpu: torch.compile makes no Triton code on a virtual card; the graph's ops run one by one", file=sys.stderr)
+
+
+def _uses_a_card(graph: Any, inputs: Any) -> bool:
+    nodes = [node for module in graph.modules() if hasattr(module, "graph") for node in module.graph.nodes]
+    values = tree_leaves([list(inputs), [node.meta.get("example_value", node.meta.get("val")) for node in nodes]])
+    return any(isinstance(value, torch.Tensor) and value.is_cuda for value in values)
+
+
+def _bypass_inductor(module: ModuleType) -> None:
+    generate = module.compile_fx
+
+    @functools.wraps(generate)
+    def compile_fx(model_: Any, example_inputs_: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _uses_a_card(model_, example_inputs_):
+            return generate(model_, example_inputs_, *args, **kwargs)
+        if module.V.aot_compilation:
+            raise NotImplementedError("vgpu does not support AOTInductor for a card: it makes Triton and CUDA code")
+        _say_once()
+        return torch._dynamo.lookup_backend("aot_eager")(model_, example_inputs_)
+
+    vars(module)["compile_fx"] = compile_fx
+
+
+def install() -> None:
+    torch._C._jit_override_can_fuse_on_gpu(False)
+    register_post_import_hook(_bypass_inductor, "torch._inductor.compile_fx")

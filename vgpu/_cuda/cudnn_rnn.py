@@ -1,0 +1,69 @@
+"""The device's recurrent layers, with cuDNN's limits on differentiating them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from vgpu._backend import rnn
+
+_IN_EVAL = "cudnn RNN backward can only be called in training mode"
+_TWICE = (
+    "the derivative for '_cudnn_rnn_backward' is not implemented. Double backwards is not supported for CuDNN RNNs "
+    "due to limitations in the CuDNN API. To run double backwards, please disable the CuDNN backend temporarily while "
+    "running the forward pass of your RNN. For example: \nwith torch.backends.cudnn.flags(enabled=False):\n"
+    "    output = model(inputs)"
+)
+
+
+def _refuse_in_eval(_: object) -> None:
+    raise RuntimeError(_IN_EVAL)
+
+
+def _refuse_twice(_: object) -> None:
+    raise NotImplementedError(_TWICE)
+
+
+def _watched(tensor: Tensor, hook: Callable[[Any], Any]) -> Tensor:
+    """An alias whose gradients, and no others of the tensor, pass through `hook`."""
+    if not (tensor.requires_grad and torch.is_grad_enabled()):
+        return tensor
+    alias = tensor.view_as(tensor)
+    alias.grad_fn.register_prehook(hook)  # type: ignore[union-attr]
+    return alias
+
+
+def _differentiable_once(gradients: tuple[Tensor | None]) -> tuple[Tensor | None]:
+    return (None if gradients[0] is None else _watched(gradients[0], _refuse_twice),)
+
+
+def _check_placement(source: Tensor, hidden: list[Tensor], parameters: list[Tensor]) -> None:
+    for name, group in (("hidden", hidden), ("parameter", parameters)):
+        for tensor in group:
+            if tensor.device != source.device:
+                raise RuntimeError(
+                    f"Input and {name} tensors are not at the same device, found input tensor at {source.device} and "
+                    f"{name} tensor at {tensor.device}"
+                )
+
+
+def _layers(kernel: Callable[..., Any], is_packed: bool, source: Tensor, *arguments: Any) -> Any:
+    hidden, parameters, _, _, _, train = arguments[is_packed:][:6]
+    _check_placement(source, tree_leaves(hidden), parameters)
+    if not (torch.backends.cudnn.enabled and source.dtype in torch.backends.cudnn.CUDNN_TENSOR_DTYPES):
+        return kernel(source, *arguments)
+    outputs = kernel(*tree_map_only(Tensor, partial(_watched, hook=_differentiable_once), (source, *arguments)))
+    for output in outputs:
+        if not train and output.grad_fn is not None:
+            output.grad_fn.register_prehook(_refuse_in_eval)
+    return outputs
+
+
+def kernels() -> dict[str, Callable[..., Any]]:
+    return {
+        name: kernel if name.endswith("_cell") else partial(_layers, kernel, name.endswith(".data"))
+        for name, kernel in rnn.kernels().items()
+    }

@@ -1,0 +1,25 @@
+"""Python kernels for the ops that only CUDA has, or that it does differently.
+
+The bridge calls one as it would the CPU's kernel: on CPU aliases of the operands, below autograd, with temporaries
+that the card's ledger never sees.
+"""
+
+import torch
+
+from vgpu._cuda import attention_choice
+from vgpu._cuda.kernels import attention_ops, cells, norms, others, packed_attention
+from vgpu._cuda.kernels.table import KERNELS, Kernel, kernel
+
+__all__ = ["KEY", "attention_ops", "cells", "install", "norms", "others", "packed_attention"]
+
+KEY = "PrivateUse3"  # kStandInKeys in the bridge
+
+_library = torch._C._dispatch_library("IMPL", "aten", KEY)
+
+kernel("_fused_sdp_choice", on_device=True)(attention_choice.choose)
+
+
+def install() -> dict[str, Kernel]:
+    for op, entry in KERNELS.items():
+        _library.impl(op, KEY, entry.function, False)
+    return KERNELS

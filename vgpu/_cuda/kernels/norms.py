@@ -1,0 +1,113 @@
+"""Fused RMS norm, and the steps of batch norm that `SyncBatchNorm` takes one at a time."""
+
+import torch
+from torch import Tensor
+
+from vgpu._cuda.kernels.table import deliver, kernel, wide
+
+
+@kernel("_fused_rms_norm")
+def _rms_norm(source: Tensor, shape: list[int], weight: Tensor | None, eps: float | None) -> tuple[Tensor, Tensor]:
+    values = wide(source.contiguous())
+    eps = torch.finfo(values.dtype).eps if eps is None else eps
+    factor = values.square().mean(list(range(-len(shape), 0)), keepdim=True).add_(eps).rsqrt_()
+    result = values * factor
+    return (result if weight is None else result.mul_(weight)).to(source.dtype), factor
+
+
+@kernel("_fused_rms_norm_backward")
+def _rms_norm_backward(
+    gradient: Tensor, source: Tensor, shape: list[int], factor: Tensor, weight: Tensor | None, wanted: list[bool]
+) -> tuple[Tensor | None, Tensor | None]:
+    normal, gradient = wide(source.contiguous()) * factor, wide(gradient.contiguous())
+    to_source = to_weight = None
+    if wanted[0]:
+        scaled = gradient if weight is None else gradient * weight
+        along = (scaled * normal).mean(list(range(-len(shape), 0)), keepdim=True)
+        to_source = (normal * along).neg_().add_(scaled).mul_(factor).to(source.dtype)
+    if wanted[1] and weight is not None:
+        to_weight = (gradient * normal).sum_to_size(weight.shape).to(weight.dtype)
+    return to_source, to_weight
+
+
+def _others(source: Tensor) -> list[int]:
+    return [0, *range(2, source.dim())]
+
+
+def _by_channel(values: Tensor, source: Tensor) -> Tensor:
+    return wide(values).view(-1, *[1] * (source.dim() - 2))
+
+
+@kernel("batch_norm_stats")
+def _stats(source: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    variance, mean = torch.var_mean(wide(source), _others(source), correction=0)
+    return mean, variance.add_(eps).rsqrt_()
+
+
+@kernel("batch_norm_elemt", "batch_norm_elemt.out")
+def _apply(
+    source: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    invstd: Tensor,
+    eps: float,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    factor = invstd if weight is None else invstd * weight
+    result = (wide(source) - _by_channel(mean, source)).mul_(_by_channel(factor, source))
+    return deliver((result if bias is None else result.add_(_by_channel(bias, source))).to(source.dtype), out)
+
+
+@kernel("batch_norm_gather_stats", "batch_norm_gather_stats_with_counts")
+def _gather(
+    source: Tensor,
+    means: Tensor,
+    invstds: Tensor,
+    running_mean: Tensor | None,
+    running_variance: Tensor | None,
+    momentum: float,
+    eps: float,
+    counts: Tensor | int,
+) -> tuple[Tensor, Tensor]:
+    weights = (means.new_full(means.shape[:1], counts) if isinstance(counts, int) else counts).to(means.dtype)[:, None]
+    total = weights.sum()
+    mean = (means * weights).sum(0) / total
+    spreads = (invstds.pow(-2) - eps + (means - mean).square()) * weights
+    squares = spreads.where(weights > 0, 0).sum(0)
+    for running, value in ((running_mean, mean), (running_variance, squares / (total - 1))):
+        if running is not None:
+            running.copy_(wide(running) * (1 - momentum) + value * momentum)
+    return mean, (squares / total + eps).rsqrt_()
+
+
+@kernel("batch_norm_backward_reduce")
+def _backward_sums(
+    gradient: Tensor, source: Tensor, mean: Tensor, invstd: Tensor, weight: Tensor | None, *wanted: bool
+) -> tuple[Tensor | None, ...]:
+    plain = wide(gradient).sum(_others(source))
+    centred = (wide(source) - _by_channel(mean, source)).mul_(gradient).sum(_others(source))
+    dtype = plain.dtype if weight is None else weight.dtype
+    return (
+        *((plain, centred) if wanted[0] else (None, None)),
+        (centred * invstd).to(dtype) if wanted[1] else None,
+        plain.to(dtype, copy=True) if wanted[2] else None,
+    )
+
+
+@kernel("batch_norm_backward_elemt")
+def _backward_apply(
+    gradient: Tensor,
+    source: Tensor,
+    mean: Tensor,
+    invstd: Tensor,
+    weight: Tensor | None,
+    plain: Tensor,
+    centred: Tensor,
+    counts: Tensor,
+) -> Tensor:
+    total = counts.sum()
+    result = (wide(source) - _by_channel(mean, source)).mul_(_by_channel(-centred * invstd.square() / total, source))
+    result.add_(gradient).sub_(_by_channel(plain / total, source))
+    return result.mul_(_by_channel(invstd if weight is None else invstd * weight, source)).to(source.dtype)

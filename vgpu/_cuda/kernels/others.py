@@ -1,0 +1,76 @@
+"""Small ops that only CUDA has, and CUDA's own forms of common ones."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vgpu._cuda.kernels.table import deliver, kernel, wide
+
+_aten = torch.ops.aten
+
+
+def _product(function: Callable[..., Tensor], *arguments: Any, out: Tensor | None = None, **scales: Any) -> Tensor:
+    *operands, dtype = arguments
+    left, right = operands[-2:]
+    if left.dtype != right.dtype:
+        raise RuntimeError("input dtypes must be the same")
+    if dtype not in (left.dtype, wide(left.new_empty(0)).dtype):
+        raise RuntimeError("out_dtype must be the same as input dtype or fp32 for fp16/bf16 inputs")
+    if out is not None and out.dtype != dtype:
+        raise RuntimeError("out_dtype must be the same as the dtype of the provided out tensor")
+    return deliver(function(*map(wide, operands), **scales).to(dtype), out)
+
+
+for _name in ("mm", "addmm", "bmm", "baddbmm"):
+    kernel(f"{_name}.dtype", f"{_name}.dtype_out")(partial(_product, getattr(torch, _name)))
+
+
+def _softmax(op: Callable[..., Tensor], source: Tensor, dim: int, to_float: bool, *, out: Any = None) -> Tensor:
+    return deliver(op(source.float() if to_float else source, dim, False), out)
+
+
+for _name in ("_softmax", "_log_softmax"):
+    kernel(_name, f"{_name}.out", dtypes=[torch.float16])(partial(_softmax, getattr(torch, _name)))
+
+
+@kernel("nansum", "nansum.out", dtypes=[torch.complex32, torch.complex64, torch.complex128])
+def _nansum(
+    source: Tensor, dim: list[int] | None = None, keepdim: bool = False, *, dtype: Any = None, out: Any = None
+) -> Tensor:
+    dtype = dtype or (source.dtype if out is None else out.dtype)
+    values = source.to(torch.complex64 if dtype == torch.complex32 else dtype)
+    return deliver(values.masked_fill(values.isnan(), 0).sum(dim, keepdim).to(dtype), out)
+
+
+@kernel("linalg_lstsq.out")
+def _lstsq(a: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None, **outs: Tensor) -> Any:
+    if driver is not None and driver.lower() != "gels":
+        raise RuntimeError("torch.linalg.lstsq: `driver` other than `gels` is not supported on CUDA")
+    return _aten.linalg_lstsq.out(a, b, rcond, driver="gels", **outs)
+
+
+@kernel("_fused_dropout")
+def _fused_dropout(source: Tensor, keep: float, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    mask = torch.empty_like(source, dtype=torch.uint8).bernoulli_(keep, generator=generator)
+    return _masked_scale(source, mask, 1 / keep), mask
+
+
+@kernel("_masked_scale")
+def _masked_scale(source: Tensor, mask: Tensor, scale: float) -> Tensor:
+    return (wide(source) * mask).mul_(scale).to(source.dtype)
+
+
+@kernel("_conv_depthwise2d", "_conv_depthwise2d.out", "conv_depthwise3d")
+def _depthwise(source: Tensor, weight: Tensor, _: list[int], bias: Any, *geometry: Any, out: Any = None) -> Tensor:
+    operands = (wide(source), wide(weight), None if bias is None else wide(bias))
+    result = torch.convolution(*operands, *geometry, False, [0], source.size(1))  # type: ignore[call-arg,arg-type]
+    return deliver(result.to(source.dtype), out)
+
+
+@kernel("_use_cudnn_ctc_loss", "_use_cudnn_ctc_loss.Tensor", on_device=True)
+@kernel("_use_miopen_ctc_loss", "_use_miopen_ctc_loss.Tensor", on_device=True)
+def _use_library(*_: object) -> bool:
+    return False  # so that ctc_loss takes torch's own kernel

@@ -1,0 +1,73 @@
+"""How each op runs on a card: the device's routes, with CUDA's rules, kernels and workspaces added."""
+
+from collections.abc import Iterable
+
+import torch
+
+from vgpu._backend import routes
+from vgpu._cuda import kernels, native_code, native_functions, rules, widening
+from vgpu._cuda.rules import availability
+from vgpu.bridge._recipe import Recipe, Route, When
+
+# c10::ScalarType, in order.
+_DTYPES = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool".split()
+_DTYPE_NUMBERS = {getattr(torch, name): number for number, name in enumerate(_DTYPES)} | {torch.bfloat16: 15}
+
+_BLAS = {*widening.PRODUCTS, "addmv", "dot", "vdot", "_int_mm", "_scaled_mm"}
+_USED_BY_OUR_RNN = {"mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"}
+
+_rules_library = torch.library.Library("_vgpu", "IMPL")
+
+
+def _mask(dtypes: Iterable[torch.dtype]) -> int:
+    return sum(1 << _DTYPE_NUMBERS[dtype] for dtype in set(dtypes))
+
+
+def for_cards() -> routes.Routes:
+    _rules_library.impl("check", rules.check, kernels.KEY)
+    chosen = routes.choose()
+    _follow_torchs_table(chosen)
+    for op, kernel in kernels.install().items():
+        recipe = chosen.setdefault((op, ""), Recipe(Route.HOST))
+        recipe.route = Route.DEVICE if kernel.on_device else Route.HOST
+        recipe.stand_in, recipe.stand_in_dtypes = not kernel.dtypes, _mask(kernel.dtypes)
+        recipe.host_results, recipe.checked_when = kernel.host_results, When.NEVER
+        availability.unsupported.discard((op, ""))
+    for (op, prefix), recipe in chosen.items():
+        if not prefix:
+            _amend(op, recipe)
+    return chosen
+
+
+def _follow_torchs_table(chosen: routes.Routes) -> None:
+    table = native_functions.kernels()
+    for op, keys in table.items():
+        is_composite = any(key.startswith("Composite") for key in keys)
+        for prefix in routes.LAYOUTS:
+            if f"{prefix}CUDA" in keys and (op, prefix) not in chosen:
+                chosen[op, prefix] = Recipe(Route.DEVICE) if is_composite else Recipe(checked_when=When.ALWAYS)
+                if not is_composite:
+                    availability.unsupported.add((op, prefix))
+            elif f"{prefix}CPU" in keys and f"{prefix}CUDA" not in keys and not is_composite:
+                if op not in _USED_BY_OUR_RNN:
+                    chosen[op, prefix] = Recipe(checked_when=When.ALWAYS)
+                    availability.missing.add((op, prefix))
+    for entry in native_code.built_in - chosen.keys():
+        chosen[entry] = Recipe(checked_when=When.ALWAYS)
+
+
+def _amend(op: str, recipe: Recipe) -> None:
+    name = op.partition(".")[0]
+    for rule in rules.RULES.get(name, ()):
+        recipe.checked_when |= rule.when
+        recipe.checked_dtypes |= _mask(rule.dtypes)
+    name = name.removesuffix("_")
+    if recipe.route != Route.HOST:
+        return
+    recipe.uses_blas = name in _BLAS
+    if name in widening.DTYPES and not recipe.stand_in:
+        recipe.widened_dtypes = _mask(widening.DTYPES[name])
+        recipe.wide_results = widening.WIDE_RESULTS.get(name, 0)
+        recipe.wide_arguments = routes.positions(op, widening.WIDE_ARGUMENTS.get(name, ()))
+        if name in ("mm", "addmm"):
+            recipe.right_factor = routes.positions(op, ["mat2"]).bit_length() - 1

@@ -1,0 +1,64 @@
+"""Arguments that the CPU's kernel takes and a card's does not."""
+
+import torch
+
+from vgpu._cuda import cards
+from vgpu._cuda.rules import placement
+from vgpu._cuda.rules.dtypes import name_of
+from vgpu._cuda.rules.table import Call, rule
+from vgpu.bridge._recipe import When
+
+rule("convolution", "_convolution", when=When.MIXED_FLOATS)(placement.check_convolution_types)
+
+
+@rule("native_layer_norm", "native_group_norm", when=When.MIXED_FLOATS)
+def _norm_parameters(call: Call) -> None:
+    """The CPU takes half-precision input with float32 parameters."""
+    for name in ("weight", "bias"):
+        if call[name] is not None and call[name].dtype != call["input"].dtype:
+            expected, found = name_of(call["input"].dtype), name_of(call[name].dtype)
+            raise RuntimeError(f"expected scalar type {expected} but found {found}")
+
+
+@rule("_fft_r2c", "_fft_c2c", "_fft_c2r", dtypes=[torch.float16, torch.bfloat16, torch.complex32])
+def _half_fft(call: Call) -> None:
+    source = call["self"]
+    if source.dtype not in (torch.float16, torch.bfloat16, torch.complex32):
+        return
+    sizes = [source.size(dim) for dim in call["dim"]]
+    if call.name == "_fft_c2r":
+        sizes[-1] = call["last_dim_size"]
+    if source.dtype != torch.bfloat16 and any(size & (size - 1) for size in sizes):
+        raise RuntimeError(
+            "cuFFT only supports dimensions whose sizes are powers of two when computing in half precision, but got "
+            f"a signal size of{sizes}"
+        )
+
+
+@rule("_int_mm", when=When.ALWAYS)
+def _int8_product(call: Call) -> None:
+    left, right = call["self"], call["mat2"]
+    if left.dim() != 2 or right.dim() != 2:
+        return
+    if left.size(0) <= 16:
+        raise RuntimeError(f"self.size(0) needs to be greater than 16, but got {left.size(0)}")
+    for name, size in (("self.size(1)", left.size(1)), ("mat2.size(1)", right.size(1))):
+        if size == 0 or size % 8:
+            raise RuntimeError(f"{name} needs to be greater than 0 and a multiple of 8, but got {size}")
+
+
+@rule("_scaled_mm", "_scaled_mm_v2", when=When.ALWAYS)
+def _float8_product(call: Call) -> None:
+    left, right = call["self"], call["mat2"]
+    if cards.profile.capability < (8, 9):
+        raise RuntimeError(
+            "torch._scaled_mm is only supported on CUDA devices with compute capability >= 9.0 or 8.9, or ROCm MI300+"
+        )
+    if left.dim() != 2 or right.dim() != 2:
+        return
+    if left.size(1) % 16 or right.size(1) % 16:
+        raise RuntimeError(f"mat2 shape ({right.size(0)}x{right.size(1)}) must be divisible by 16")
+    if left.dtype == right.dtype == torch.float8_e5m2:
+        raise ValueError("Multiplication of two Float8_e5m2 matrices is not supported")
+    if left.stride(1) != 1 or right.stride(0) != 1:
+        raise RuntimeError("Only multiplication of row-major and column-major matrices is supported by cuBLASLt")

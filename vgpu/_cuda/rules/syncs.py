@@ -1,0 +1,52 @@
+"""Ops that make the host wait for a card, for `torch.cuda.set_sync_debug_mode`."""
+
+from collections.abc import Callable
+
+import torch
+
+from vgpu._cuda.rules.table import Call, rule
+from vgpu._cuda.runtime.devices import note_sync
+from vgpu.bridge._recipe import When
+
+# The host needs a value, or the size of the result.
+_ALWAYS = (
+    "_local_scalar_dense",
+    "_unique",
+    "_unique2",
+    "bincount",
+    "equal",
+    "masked_select",
+    "nonzero",
+    "unique_consecutive",
+    "unique_dim",
+    "unique_dim_consecutive",
+)
+
+
+def _copies_across(call: Call) -> bool:
+    return call["self"].is_cpu != call["src"].is_cpu and not call["non_blocking"] and call["self"].numel() > 0
+
+
+def _reads_indices(call: Call) -> bool:
+    indices = [index for index in call["indices"] if index is not None]
+    values = call.get("values")
+    masks = [index for index in indices if index.dtype in (torch.bool, torch.uint8) and index.is_cuda]
+    if values is not None and values.is_cpu and len(indices) == len(masks) == 1 and not call["accumulate"]:
+        return False  # it becomes masked_fill_
+    return bool(masks) or any(index.is_cpu for index in indices) or (values is not None and values.is_cpu)
+
+
+_SOMETIMES: dict[str, Callable[[Call], bool]] = {
+    "copy_": _copies_across,
+    "index": _reads_indices,
+    "_index_put_impl_": _reads_indices,
+    "repeat_interleave": lambda call: call.get("output_size") is None,
+    "fill_": lambda call: isinstance(call["value"], torch.Tensor) and call["value"].is_cuda and call["self"].is_cpu,
+    "masked_fill_": lambda call: isinstance(call["value"], torch.Tensor) and call["value"].is_cuda,
+}
+
+
+@rule(*_ALWAYS, *_SOMETIMES, when=When.SYNC_DEBUGGING)
+def _check(call: Call) -> None:
+    if call.name in _ALWAYS or _SOMETIMES[call.name](call):
+        note_sync()

@@ -1,0 +1,14 @@
+"""The names in `torch._C` on which `torch.cuda` is built. Torch's own Python code runs on them unchanged."""
+
+import torch
+import torch.version
+
+from vgpu._cuda import native_code
+from vgpu._cuda.runtime import devices, libraries, memory, streams, transfers, unsupported
+
+
+def install() -> None:
+    native_code.note_built_in_kernels()
+    names = {**devices.NAMES, **libraries.NAMES, **memory.NAMES, **streams.NAMES, **transfers.NAMES}
+    vars(torch._C).update({**unsupported.names(), **names})
+    torch.version.cuda = torch.version.cuda or "13.0"

@@ -1,0 +1,66 @@
+"""The parts of CUDA that cannot work here. Each raises an error that names it."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+IPC = "CUDA IPC (sharing a CUDA tensor or event with another process)"
+GRAPHS = "CUDA graphs"
+TRITON = "Triton kernels"
+
+_ADVICE = {
+    IPC: " Send tensor.cpu() instead.",
+    GRAPHS: " Run the same code without capturing it.",
+    TRITON: " Wrap the launch in a custom op, and give it a stand-in with vgpu.implements.",
+}
+
+# Torch's CPU build lacks some of these names, and its CUDA build would ask the driver.
+_FEATURES = {
+    GRAPHS: ("_graph_pool_handle", "_cuda_getCheckpointState", "_cuda_setCheckpointPoolState"),
+    "private memory pools (torch.cuda.MemPool)": (
+        "_cuda_beginAllocateToPool",
+        "_cuda_beginAllocateCurrentThreadToPool",
+        "_cuda_beginAllocateCurrentStreamToPool",
+        "_cuda_endAllocateToPool",
+        "_cuda_releasePool",
+    ),
+    "other CUDA allocators than the caching one": (
+        "_cuda_customAllocator",
+        "_cuda_changeCurrentAllocator",
+        "_cuda_getAllocator",
+        "_cuda_cudaCachingAllocator_enable",
+    ),
+    "out-of-memory observers": ("_cuda_attach_out_of_memory_observer",),
+    "memory metadata": ("_cuda_setMemoryMetadata", "_cuda_getMemoryMetadata", "_cuda_allocationTraceback"),
+    "the jiterator (it compiles CUDA source code)": ("_cuda_jiterator_compile_and_launch_kernel",),
+    "cuBLAS and cuSOLVER handles": ("_cuda_getCurrentBlasHandle", "_cuda_getCurrentSolverHandle"),
+    "TunableOp": ("_cuda_tunableop_enable", "_cuda_tunableop_tuning_enable"),
+    "this call of torch.cuda.nccl (torch.distributed has it)": (
+        "_nccl_all_gather",
+        "_nccl_reduce_scatter",
+        "_nccl_init_rank",
+        "_nccl_unique_id",
+    ),
+}
+_CLASSES = {
+    "_CUDAGraph": GRAPHS,
+    "_acceleratorGraph": GRAPHS,
+    "_MemPool": "private memory pools (torch.cuda.MemPool)",
+}
+
+
+def refusal(feature: str) -> Callable[..., NoReturn]:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError(f"vgpu does not support {feature}.{_ADVICE.get(feature, '')}")
+
+    return refuse
+
+
+def names() -> dict[str, Any]:
+    others = [name for name in vars(torch._C) if name.startswith(("_cuda_", "_nccl_")) and name[6].islower()]
+    return {
+        **{name: refusal(f"torch._C.{name}") for name in others},
+        **{name: refusal(feature) for feature, functions in _FEATURES.items() for name in functions},
+        **{name: type(name, (), {"__new__": refusal(feature)}) for name, feature in _CLASSES.items()},
+    }

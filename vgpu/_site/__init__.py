@@ -1,0 +1,1 @@
+"""A folder for PYTHONPATH, with nothing in it but `sitecustomize`."""

@@ -1,0 +1,75 @@
+"""Makes `import torch` install the virtual cards.
+
+Python runs this file as it starts, in every child of `vgpu run`, which may be any Python at all. So it imports only
+what is loaded already, and then runs the `sitecustomize` that it hides.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+VARIABLE = "VGPU_MACHINE"
+
+
+def _find_elsewhere(name: str, *where: Any) -> ModuleSpec | None:
+    others = (finder for finder in sys.meta_path if not hasattr(finder, VARIABLE) and hasattr(finder, "find_spec"))
+    return next(filter(None, (finder.find_spec(name, *where) for finder in others)), None)
+
+
+class _TorchFinder:
+    VGPU_MACHINE = True  # this file can be loaded under two names, so its finder is known by this mark
+    _searching = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != "torch" or self._searching or VARIABLE not in os.environ or "torch._C" in sys.modules:
+            return None
+        self._searching = True  # another hook may search in its turn
+        try:
+            spec = _find_elsewhere(name, path, target)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None:
+            spec.loader = _TorchLoader(spec.loader)  # type: ignore[assignment]
+        return spec
+
+
+class _TorchLoader:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, torch: ModuleType) -> None:
+        if getattr(torch.__spec__, "loader", None) is self:
+            torch.__loader__ = torch.__spec__.loader = self._loader  # type: ignore[union-attr]
+        try:
+            from vgpu._cuda import import_torch
+        except ModuleNotFoundError as error:
+            if error.name != "vgpu":
+                raise
+            raise ImportError(
+                f"this program runs under vgpu, but {sys.executable} does not have it: install vgpu there, or unset "
+                f"{VARIABLE} to go without the virtual cards"
+            ) from None
+        import_torch(lambda: self._loader.exec_module(torch))
+
+
+def watch_for_torch() -> None:
+    if not any(hasattr(finder, VARIABLE) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _TorchFinder())
+
+
+if __name__ == "sitecustomize":
+    watch_for_torch()
+    sys.path[:] = [path for path in sys.path if os.path.abspath(path) != os.path.dirname(os.path.abspath(__file__))]
+    if _find_elsewhere(__name__, None):
+        del sys.modules[__name__]
+        __import__(__name__)

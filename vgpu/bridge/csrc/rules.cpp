@@ -1,0 +1,43 @@
+#include "rules.h"
+
+#include <ATen/Context.h>
+
+#include <bit>
+
+#include "values.h"
+
+namespace vgpu {
+
+void Survey::add(const c10::IValue& argument, size_t position) {
+  const Kind kind = plan_.parameters[position].kind;
+  if (kind == Kind::tensors) for_each_tensor(argument, [&](const at::Tensor& tensor) { add(tensor, position); });
+  if (kind == Kind::dtype && !argument.isNone()) dtypes_ |= bit(argument.toScalarType());
+}
+
+void Survey::add_foreign(const at::Tensor& tensor, size_t position) {
+  const Parameter& parameter = plan_.parameters[position];
+  if (tensor.is_cpu() && parameter.any_device) return;
+  if (tensor.is_cpu() && tensor.dim() == 0 && parameter.access == Access::read && position < 64) {
+    scalars_ |= uint64_t{1} << position;
+  } else {
+    misplaced_ = true;
+  }
+}
+
+bool Survey::condition_holds() const {
+  constexpr uint64_t kFloats = bit(c10::kHalf) | bit(c10::kBFloat16) | bit(c10::kFloat) | bit(c10::kDouble);
+  const uint32_t when = plan_.recipe.checked_when;
+  return (when & kAlways) || ((when & kDeterministic) && at::globalContext().deterministicAlgorithms()) ||
+         ((when & kSyncDebugging) && sync_debugging) || ((when & kMixedFloats) && std::popcount(dtypes_ & kFloats) > 1);
+}
+
+void Survey::check(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) const {
+  static const c10::OperatorHandle rules = c10::Dispatcher::singleton().findSchemaOrThrow("_vgpu::check", "");
+  c10::impl::GenericList list(c10::AnyType::get());
+  for (const c10::IValue& argument : arguments) list.push_back(argument);
+  torch::jit::Stack stack{op.operator_name().name, op.operator_name().overload_name, std::move(list)};
+  rules.redispatchBoxed(kStandInKeys, &stack);
+  if (scalars_ && !misplaced_) *plan_.allowed_scalars = scalars_;
+}
+
+}  // namespace vgpu

@@ -1,0 +1,18 @@
+"""List the cards that vgpu can stand in for."""
+
+import argparse
+
+from vgpu._cards import CARDS, DEFAULT_CARD
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--sources", action="store_true", help="say where each card's name and memory come from")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    print(f"{'card':11}{'name':25}{'memory':>10}  capability")
+    for key, card in CARDS.items():
+        note = card.source if arguments.sources else "(default)" if key == DEFAULT_CARD else ""
+        capability = "{}.{}".format(*card.capability)
+        print(f"{key:11}{card.name:25}{card.memory / 2**30:6.1f} GiB  {capability:12}{note}".rstrip())
+    return 0

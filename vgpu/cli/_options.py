@@ -1,0 +1,51 @@
+"""The options that describe the virtual machine, and the command that follows them."""
+
+import argparse
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from vgpu import _machine
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.allow_abbrev = False
+    parser.add_argument("--card", metavar="NAME", help="one of `vgpu cards` (default: a100, with 80 GB)")
+    parser.add_argument("--gpus", metavar="N", type=int, help="how many cards (default: 1)")
+    parser.add_argument("--memory", metavar="SIZE", help="each card's memory, such as 8GiB (default: the card's own)")
+    parser.add_argument("--ram", metavar="SIZE", help="the most to keep in RAM (default: half of what is available)")
+    parser.add_argument("--spill-dir", metavar="DIR", help="where the rest goes (default: a temporary folder)")
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
+    parser.add_argument("-c", dest="code", nargs=argparse.REMAINDER, help="run a line of code, as python -c does")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="a script or any command, with its arguments")
+    parser.set_defaults(parser=parser)
+
+
+def machine(arguments: argparse.Namespace) -> _machine.Machine:
+    try:
+        chosen = (arguments.card, arguments.gpus, arguments.memory, arguments.ram, arguments.spill_dir)
+        return _machine.inherited().changed(*chosen)
+    except (ValueError, OSError) as error:
+        parser: argparse.ArgumentParser = arguments.parser
+        parser.error(str(error))
+
+
+def command(arguments: argparse.Namespace) -> list[str]:
+    """The program to start, by its path, and its arguments."""
+    parser: argparse.ArgumentParser = arguments.parser
+    words: list[str] = arguments.command
+    for flag, rest in (("-m", arguments.module), ("-c", arguments.code)):
+        if rest:
+            return [sys.executable, flag, *rest, *words]  # argparse ends `rest` at a "--"
+    words = words[1:] if words[:1] == ["--"] else words
+    if not words:
+        parser.error("name a script, -m and a module, or a command")
+    name = words[0]
+    # This environment's commands come first, whether or not it is activated: they are the ones that have vgpu.
+    search = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    if not name.endswith(".py") and (program := shutil.which(name, path=search)):
+        return [program, *words[1:]]
+    if name != "-" and not os.path.exists(name):
+        parser.error(f"there is no script or command named {name!r}")
+    return [sys.executable, *words]
