@@ -61,6 +61,8 @@ def _amend(op: str, recipe: Recipe) -> None:
     for rule in rules.RULES.get(name, ()):
         recipe.checked_when |= rule.when
         recipe.checked_dtypes |= _mask(rule.dtypes)
+    if name.startswith("_foreach_") and "copy" not in name:
+        recipe.checked_when |= When.MIXED_DEVICES
     name = name.removesuffix("_")
     if recipe.route != Route.HOST:
         return

@@ -17,6 +17,7 @@ class When(enum.IntFlag):
     DETERMINISTIC = 2
     SYNC_DEBUGGING = 4
     MIXED_FLOATS = 8
+    MIXED_DEVICES = 16  # which always holds for the host route
 
 
 class Recipe(ctypes.Structure):

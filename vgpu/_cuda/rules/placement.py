@@ -69,6 +69,8 @@ def check(call: Call) -> None:
     operands = list(call.tensors())
     if len({tensor.device for _, tensor in operands}) < 2:
         return
+    if call.name.startswith("_foreach_"):
+        return _check_by_index(call)
     key = f"{availability.key_prefix(call)}CUDA"
     if native_functions.checks_devices(call.op, key):
         _check_as_generated(call, key, operands)
@@ -84,6 +86,18 @@ def check(call: Call) -> None:
         raise RuntimeError(f"{_MIXED}found at least two devices, {card} and {other}!")
     if not card and devices and call.name != "fill_":
         raise RuntimeError(f"{_MIXED}found at least two devices, cuda:{torch.cuda.current_device()} and cpu!")
+
+
+def _check_by_index(call: Call) -> None:
+    """A card's error for these is the first sentence alone, which does not say that the lists may span devices."""
+    lists = [call[name] for name, parameter in call.parameters.items() if str(parameter.type) == "List[Tensor]"]
+    for entry in zip(*lists, strict=False):
+        devices = sorted({str(tensor.device) for tensor in entry if tensor.is_cuda or tensor.dim()}, reverse=True)
+        if len(devices) > 1:
+            raise RuntimeError(
+                f"{_MIXED}found at least two devices, {devices[0]} and {devices[1]}! Tensors of the same index must "
+                f"be on the same device in {call.name}."
+            )
 
 
 def _check_as_generated(call: Call, key: str, operands: list[tuple[str, torch.Tensor]]) -> None:

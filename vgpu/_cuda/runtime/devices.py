@@ -122,7 +122,7 @@ NAMES: dict[str, Any] = {
     "_cuda_getDevice": _C._accelerator_hooks_get_current_device,
     "_cuda_setDevice": _exchange,
     "_cuda_exchangeDevice": _exchange,
-    "_cuda_maybeExchangeDevice": _exchange,
+    "_cuda_maybeExchangeDevice": lambda index: _exchange(index),  # dynamo needs it to be another object
     "_cuda_hasPrimaryContext": lambda index: torch.cuda.is_initialized(),
     "_cuda_canDeviceAccessPeer": lambda index, peer: index != peer,
     "_cuda_getArchFlags": lambda: "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120",

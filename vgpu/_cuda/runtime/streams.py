@@ -1,5 +1,6 @@
 """Streams and events. Every op is done when it returns, so a stream is only a name and an event is only a time."""
 
+import time
 from typing import Any
 
 import torch
@@ -51,12 +52,16 @@ class _CudaEventBase(_C.Event):  # type: ignore[misc]
     def device(self) -> torch.device | None:
         return super().device if self.event_id else None
 
+    def record(self, stream: Any) -> None:
+        super().record(stream)
+        self._time = time.perf_counter()  # torch.Event compares only objects of exactly its own type
+
     def elapsed_time(self, end: "_CudaEventBase") -> float:
         if not (self._is_timed and end._is_timed):
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")
         if not (self.event_id and end.event_id):
             raise ValueError("Both events must be recorded before calculating elapsed time.")
-        return float(super().elapsed_time(end))
+        return (end._time - self._time) * 1000
 
     ipc_handle = from_ipc_handle = staticmethod(unsupported.refusal(unsupported.IPC))
 
