@@ -8,7 +8,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 def same_layout_on(device, tensor):
     if tensor.layout != torch.strided:
         return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)
-    storage = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).to(device, copy=True).untyped_storage()
+    storage = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+    storage = storage.to(device, copy=True).untyped_storage()
     moved = torch.empty(0, dtype=tensor.dtype, device=device)
     moved.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
     torch._C._set_conj(moved, tensor.is_conj())
