@@ -9,7 +9,7 @@ from vram._books cimport (
     LARGEST_SMALL, LATE, OCTAVES, OVERSIZE, PENDING, SHARED, SMALL_SEGMENT, SMALLEST_BLOCK, SMALLEST_EXACT, Cache,
     Rules, collects_garbage, driver_free, fall, is_cut, is_free, reserved, rise, round_up, segment_of, tally,
 )
-from vram._history cimport ALLOC, FREE_COMPLETED, FREE_REQUESTED, OOM, record
+from vram._history cimport ALLOC, FREE_COMPLETED, FREE_REQUESTED, OOM, append, record
 
 
 cdef extern from * nogil:
@@ -30,7 +30,7 @@ cdef inline size_t rounded(Rules* rules, size_t nbytes) noexcept nogil:
     return round_up(nbytes, SMALLEST_BLOCK)
 
 
-cdef inline bint prepare(Ledger* ledger, Request* request) noexcept nogil:
+cdef bint prepare(Ledger* ledger, Request* request) noexcept nogil:
     """Work out the sizes and the cache. False if there is no host memory."""
     cdef int kind = VRAM_LARGE_POOL
     request.size = rounded(&ledger.rules, request.nbytes)
@@ -170,7 +170,8 @@ cdef Block* book(Ledger* ledger, Request* request, vram_error* error) noexcept n
         tally(ledger.stats.inactive_split, kind, (rest > 0) - was_cut)
         tally(ledger.stats.inactive_split_bytes, kind, rest - was_cut * found)
     count_entry(ledger, block, request.nbytes, request.stack)
-    record(&ledger.history, ALLOC, block.address, request.nbytes, request.stream, request.stack)
+    if ledger.history.actions >> ALLOC & 1:
+        append(&ledger.history, ALLOC, block.address, request.nbytes, request.stream, request.stack, block.size)
     return block
 
 

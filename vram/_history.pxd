@@ -9,6 +9,7 @@ cdef enum:  # what gets a stack, in the order of CONTEXTS
 
 cdef struct Event:
     uint64_t address, size, stream, microseconds
+    uint64_t block_size  # for ALLOC
     uint32_t stack
     uint8_t action
 
@@ -21,8 +22,8 @@ cdef struct History:  # a ring of the latest events. A zeroed one records nothin
     uint64_t total  # since it was last cleared
 
 
-cdef void append(History* history, int action, char* address, size_t size, uint64_t stream,
-                 uint32_t stack) noexcept nogil
+cdef void append(History* history, int action, char* address, size_t size, uint64_t stream, uint32_t stack,
+                 size_t block_size) noexcept nogil
 cdef Event* latest(History* history, size_t count) noexcept nogil
 cdef bint set_limit(History* history, size_t limit) noexcept nogil
 cdef void clear(History* history) noexcept nogil
@@ -33,4 +34,4 @@ cdef list frames_of(uint32_t stack)
 cdef inline void record(History* history, int action, char* address, size_t size, uint64_t stream,
                         uint32_t stack) noexcept nogil:
     if history.actions >> action & 1:
-        append(history, action, address, size, stream, stack)
+        append(history, action, address, size, stream, stack, 0)

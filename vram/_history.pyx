@@ -23,8 +23,8 @@ cdef list stacks = [()]
 cdef dict numbers = {(): 0}
 
 
-cdef void append(History* history, int action, char* address, size_t size, uint64_t stream,
-                 uint32_t stack) noexcept nogil:
+cdef void append(History* history, int action, char* address, size_t size, uint64_t stream, uint32_t stack,
+                 size_t block_size) noexcept nogil:
     cdef Event* event
     cdef size_t room
     if history.count == history.room and history.room < history.limit and history.oldest == 0:
@@ -43,7 +43,7 @@ cdef void append(History* history, int action, char* address, size_t size, uint6
         return
     event.action, event.address, event.size, event.stream = action, <uint64_t>address, size, stream
     event.stack = stack if history.context >= ALLOCATIONS else 0
-    event.microseconds = _os.epoch_microseconds()
+    event.block_size, event.microseconds = block_size, _os.epoch_microseconds()
 
 
 cdef Event* latest(History* history, size_t count) noexcept nogil:

@@ -17,6 +17,9 @@ def restore(
 def book(ledger: Ledger, nbytes: int, stream: int = 0, segment_address: int = 0, tie: int = 0) -> Entry:
     """Book, given what the rules leave open: where a new segment goes, and which of equally good blocks wins."""
 
+def sizes(ledger: Ledger, nbytes: int) -> tuple[int, int]:
+    """The request once rounded, and the segment that would be reserved for it."""
+
 def refund_late(entry: Entry) -> None:
     """Refund a block that stays active until `complete`, or until the cache is released."""
 

@@ -67,6 +67,14 @@ def book(Ledger ledger, size_t nbytes, uint64_t stream=0, size_t segment_address
     return book_entry(ledger, &request)
 
 
+def sizes(Ledger ledger, size_t nbytes):
+    cdef _books.Request request
+    request.nbytes, request.stream = nbytes + (nbytes == 0), 0
+    if not _booking.prepare(ledger.books, &request):
+        raise MemoryError("no host memory for a ledger's records")
+    return request.size, request.segment_size
+
+
 def refund_late(Entry entry):
     if entry.block != NULL:
         entry.block.flags |= LATE

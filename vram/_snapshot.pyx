@@ -69,7 +69,7 @@ def address_of(run):
 
 
 cdef dict describe_event(Event* event, dict known):
-    return {
+    cdef dict described = {
         "action": ACTIONS[event.action],
         "device_free" if event.action == OOM else "addr": event.address,
         "size": event.size,
@@ -80,6 +80,9 @@ cdef dict describe_event(Event* event, dict known):
         "pool_id": (0, 0),
         "frames": frames(known, event.stack),
     }
+    if event.block_size:  # torch's own events leave a reader to work this out
+        described["block_size"] = event.block_size
+    return described
 
 
 cdef tuple take(Ledger* ledger, bint with_events):

@@ -1,0 +1,156 @@
+"""Makes the report, from a real card's snapshot or from a ledger that recorded a run."""
+
+from collections.abc import Iterable, Sequence
+
+from vgpu._cards import Card
+from vgpu._report import origins, peak, recorded, replay, snapshot, verdicts
+from vgpu._report.recording import Action, Recording, read_recording
+from vgpu._report.report import DEFAULT_MARGIN, FailedRequest, Margin, Report, Verdict
+from vgpu._report.run import Failure, Run
+from vgpu._report.wording import in_units
+from vram import _ledger_handles, _ledger_replay
+from vram._alloc_conf import Settings
+from vram._ledger_handles import Ledger
+
+Labels = Iterable[tuple[int, int, str]]
+
+
+def _report(
+    title: str,
+    recording: Recording,
+    settings: Settings,
+    run: Run,
+    verdict: Verdict,
+    notes: list[str],
+    margin: Margin = DEFAULT_MARGIN,
+    labels: Labels = (),
+) -> Report:
+    kinds, failure = origins.classify(recording, labels), None
+    if run.failure and verdict.fits is False:
+        step, nbytes, stack = run.failure
+        failure = FailedRequest(nbytes, peak.where(recording, stack, step))
+    return Report(
+        title=title,
+        device=recording.snapshot.device,
+        alloc_conf=settings.text,
+        verdict=verdict,
+        peak_allocated=max(run.allocated),
+        peak_reserved=run.peak_reserved,
+        split=peak.split(run, kinds),
+        lines=peak.lines(recording, run),
+        cards=verdicts.on_known_cards(recording, settings, margin, verdict),
+        failure=failure,
+        margin=margin,
+        notes=notes,
+        timeline=peak.timeline(run, kinds),
+    )
+
+
+def from_ledger(
+    ledger: Ledger,
+    card: Card,
+    title: str,
+    *,
+    labels: Labels = (),
+    notes: Sequence[str] = (),
+    margin: Margin = DEFAULT_MARGIN,
+) -> Report:
+    """The ledger stands for `card`, is unlimited, and has recorded all of its history.
+
+    A label is (`ledger.events_recorded` at the time, a live block's address in the ledger, one of origins.KINDS).
+    Blocks that have none are told by their stacks.
+    """
+    data = _ledger_handles.snapshot([ledger])
+    events = len(data["device_traces"][-1])
+    if not ledger.is_recording or events != ledger.events_recorded:
+        raise ValueError("a report needs the ledger's whole history: call record_history() first, with no max_entries")
+    recording = read_recording(snapshot.read_device(data, len(data["device_traces"]) - 1))
+    settings = ledger.settings._replace(per_process_memory_fraction=ledger.memory_fraction)
+    recording.snapshot = recording.snapshot._replace(settings=settings)
+    run = recorded.measure(recording)
+    if first := ledger.first_failure:
+        requests = (step.allocation for step in recording.steps if step.event.number >= first["event"])
+        failed = next((request for request in requests if request and request.nbytes == first["nbytes"]), None)
+        run.failure = Failure(failed.born, failed.nbytes, failed.stack) if failed else Failure(-1, first["nbytes"], 0)
+    verdict = verdicts.judge(recording, settings, card, run, margin)
+    return _report(title, recording, settings, run, verdict, list(notes), margin, labels)
+
+
+def _notes_on_file(recording: Recording, own: Run) -> list[str]:
+    file, notes = recording.snapshot, []
+    actions = [step.action for step in recording.steps]
+    if file.other_devices:
+        notes.append(f"This is device {file.device}. See also --device {' and '.join(map(str, file.other_devices))}.")
+    if Action.ALLOCATE not in actions:
+        notes.append(
+            "The file has no history, so these are the figures of one moment, and the real peak may be far higher. "
+            "Call torch.cuda.memory._record_memory_history() at the start of the program."
+        )
+    elif own.allocated[0]:
+        notes.append(
+            f"The recording began with {in_units(own.allocated[0])} allocated. An earlier peak would not show."
+        )
+    if own.failure:
+        went_on = Action.ALLOCATE in actions[own.failure.step :]
+        notes.append(
+            "The recorded card ran out of memory"
+            + (", and the program went on. " if went_on else ". ")
+            + "What the program would have asked for next is not in the file, so it may need more than any figure here."
+        )
+    if not file.states_settings:
+        guess = "expandable segments" if file.settings.expandable_segments else "the defaults"
+        notes.append(f"The file does not state its allocator settings. It was read as using {guess}.")
+    if any(segment.queue[1:] != (0, 0) for segment in [*recording.first_segments, *recording.added_segments.values()]):
+        notes.append("The file has private pools, as CUDA graphs do. A replay may release their cache; a card cannot.")
+    notes.append("The split is inferred from stacks and lifetimes. What they do not explain is counted as other.")
+    return notes
+
+
+def _on_failed_card(recording: Recording, own: Run, step: int, settings: Settings | None) -> tuple[Run, Verdict]:
+    """An out-of-memory event shows the card's capacity, unless it was a memory fraction that stopped the request."""
+    own_settings, event = recording.snapshot.settings, recording.steps[step].event
+    _, wanted = _ledger_replay.sizes(Ledger(1, settings=own_settings), event.size)
+    driver_free = event.address
+    was_full = driver_free < wanted + own_settings.large_segment_size
+    capacity = own.reserved[step + 1] + driver_free if was_full else None
+    if settings is None:
+        return own, Verdict(None, False, driver_free - wanted if driver_free < wanted else None, capacity=capacity)
+    room = min(max(capacity or own.peak_reserved, 1), replay.ENDLESS)
+    run = replay.on_card(recording, settings._replace(per_process_memory_fraction=1.0), room)
+    if capacity is None:
+        return run, Verdict(None, None if run.failure else True)
+    return run, Verdict(None, run.failure is None, capacity - run.peak_reserved, capacity=capacity)
+
+
+def from_snapshot(
+    data: object, title: str, *, device: int | None = None, card: Card | None = None, settings: Settings | None = None
+) -> Report:
+    """By default for the card and the settings that it was recorded with. Raises SnapshotError."""
+    recording = read_recording(snapshot.read(data, device))
+    own, own_settings = recorded.measure(recording), recording.snapshot.settings
+    settings, notes = settings or own_settings, _notes_on_file(recording, own)
+    again = replay.on_recorded_card(recording, own_settings)
+    if again.peaks != own.peaks:
+        notes.append(
+            f"The ledger does not reproduce this recording: it peaks at {again.peaks[0]:,} bytes allocated and "
+            f"{again.peaks[1]:,} reserved, where the card had {own.peaks[0]:,} and {own.peaks[1]:,}. Figures for other "
+            "cards and settings may be off by as much."
+        )
+    changed = settings._replace(text="") != own_settings._replace(text="")
+    if card:
+        run = replay.on_card(recording, settings, card.memory, card.context)
+        verdict = verdicts.judge(recording, settings, card, run, DEFAULT_MARGIN)
+    elif own.failure:
+        run, verdict = _on_failed_card(recording, own, own.failure.step, settings if changed else None)
+    else:
+        run = replay.on_recorded_card(recording, settings) if changed else own
+        verdict = Verdict(None, True if run.peak_reserved <= own.peak_reserved else None)
+    if changed and not card and settings.per_process_memory_fraction != own_settings.per_process_memory_fraction:
+        notes.append("The memory fraction counts only for named cards: the recorded card's size is not in the file.")
+    if changed:
+        notes.append(
+            f"As recorded, it peaked at {in_units(own.peaks[0])} allocated, {in_units(own.peaks[1])} reserved."
+        )
+    if run.repacked:
+        notes.append("What was held before the recording was packed anew, so its fragmentation may be understated.")
+    return _report(title, recording, settings, run, verdict, notes)
