@@ -218,3 +218,18 @@ def test_the_text_shows_no_escape_codes_and_needs_no_torch(replay):
     ).stdout
     assert "Fits on t4: 13.59 GiB to spare." in shown
     assert r"/home/m\xe9/\x1b[2J\udc80.py:1 in forward" in shown
+
+
+def test_a_closed_pipe_changes_no_status(replay):
+    ledger = recording_ledger()
+    _held = ledger.book(GiB)
+    replay(as_torch_writes(ledger))
+    result = python(f"""
+        import os, sys
+        from vgpu.cli import main
+        reader, writer = os.pipe()
+        os.dup2(writer, 1)
+        os.close(reader)
+        sys.exit(main(["replay", {str(replay.path)!r}]))
+    """)
+    assert (result.returncode, result.stderr) == (0, "")

@@ -1,6 +1,8 @@
 """Makes the report, from a real card's snapshot or from a ledger that recorded a run."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+import gc
+from collections.abc import Iterable, Iterator, Sequence
 
 from vgpu._cards import Card
 from vgpu._report import origins, peak, recorded, replay, snapshot, verdicts
@@ -13,6 +15,18 @@ from vram._alloc_conf import Settings
 from vram._ledger_handles import Ledger
 
 Labels = Iterable[tuple[int, int, str]]
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A recording is millions of small objects, none of them garbage."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _report(
@@ -46,6 +60,7 @@ def _report(
     )
 
 
+@_without_collections()
 def from_ledger(
     ledger: Ledger,
     card: Card,
@@ -122,6 +137,7 @@ def _on_failed_card(recording: Recording, own: Run, step: int, settings: Setting
     return run, Verdict(None, run.failure is None, capacity - run.peak_reserved, capacity=capacity)
 
 
+@_without_collections()
 def from_snapshot(
     data: object, title: str, *, device: int | None = None, card: Card | None = None, settings: Settings | None = None
 ) -> Report:

@@ -43,7 +43,7 @@ def _phase(stack: Stack, python_is_recorded: bool) -> str:
 def _labelled(recording: Recording, labels: Iterable[tuple[int, int, str]]) -> dict[Allocation, str]:
     tenants = {held.address: [(-1, held)] for held in recording.held}
     for action, allocation, event in recording.steps:
-        if action is Action.ALLOCATE and allocation:
+        if action == Action.ALLOCATE and allocation:
             tenants.setdefault(allocation.address, []).append((event.number, allocation))
     kinds = {}
     for number, address, kind in labels:

@@ -1,6 +1,7 @@
 """The options that choose how a command shows its report."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -29,7 +30,10 @@ def refuse(complaint: str) -> int:
 def show(report: Report, arguments: argparse.Namespace) -> int:
     """Returns the exit status."""
     shown, encoding = report.to_json() if arguments.json else text.render(report), sys.stdout.encoding or "utf-8"
-    print(shown.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    try:
+        print(shown.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # the reader has seen enough, and the status must still be the verdict
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     if arguments.html:
         try:
             arguments.html.write_text(page.render(report), encoding="utf-8")

@@ -56,7 +56,7 @@ def _uncut_rests(recording: Recording, card: _Card) -> dict[Allocation, int]:
             continue
         if action in (Action.FREE, Action.COMPLETE):
             gone.add(allocation)
-        elif action is Action.ALLOCATE and (index := bisect_left(starts, allocation.address)):
+        elif action == Action.ALLOCATE and (index := bisect_left(starts, allocation.address)):
             held = large[index - 1]
             segment, distance = card.segments.find(held.address), allocation.address - held.address
             inside = segment and not segment.expandable and allocation.address < segment.end
@@ -88,11 +88,11 @@ def measure(recording: Recording) -> Run:
     for number, (action, allocation, event) in enumerate(recording.steps):
         follow_driver(event.number)
         if allocation is not None:
-            if action is Action.ALLOCATE:
+            if action == Action.ALLOCATE:
                 card.place(allocation)
                 run.sizes[allocation] = allocation.size
                 allocated += allocation.size
-            elif action is Action.FAIL:
+            elif action == Action.FAIL:
                 run.failure = run.failure or Failure(number, allocation.nbytes, allocation.stack)
             if action in (Action.FREE, Action.FREE_LATE):
                 allocated -= allocation.size

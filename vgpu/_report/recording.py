@@ -1,10 +1,9 @@
 """A snapshot as what the program asked for, step by step, from the state in which the recording began."""
 
-import enum
 import re
 from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from vgpu._report import segments
 from vgpu._report.pickles import SnapshotError
@@ -14,14 +13,16 @@ GAPS = "Record it again, without skip_actions."
 _CUDNN_TRIAL = re.compile(r"cudnn_convolution|try_configs|generate_and_filter_plans")  # these catch the error
 
 
-class Action(enum.Enum):
-    ALLOCATE = enum.auto()
-    FREE = enum.auto()
-    FREE_LATE = enum.auto()  # another stream still uses the block, until COMPLETE
-    COMPLETE = enum.auto()
-    EMPTY_CACHE = enum.auto()
-    MAKE_ROOM = enum.auto()  # the allocator's own release, on a card that was full
-    FAIL = enum.auto()
+class Action:
+    """Not an enum, whose members take several times as long to look up before Python 3.12."""
+
+    ALLOCATE: Final = "allocate"
+    FREE: Final = "free"
+    FREE_LATE: Final = "free late"  # another stream still uses the block, until COMPLETE
+    COMPLETE: Final = "complete"
+    EMPTY_CACHE: Final = "empty cache"
+    MAKE_ROOM: Final = "make room"  # the allocator's own release, on a card that was full
+    FAIL: Final = "fail"
 
 
 @dataclass(slots=True, eq=False)
@@ -37,7 +38,7 @@ class Allocation:
 
 
 class Step(NamedTuple):
-    action: Action
+    action: str
     allocation: Allocation | None
     event: Event
 
@@ -52,7 +53,7 @@ class Recording:
     steps: list[Step]
 
 
-def _release(snapshot: Snapshot, releases: list[Event], following: Event | None) -> Action:
+def _release(snapshot: Snapshot, releases: list[Event], following: Event | None) -> str:
     """The allocator makes room inside a request, so those events have that request's stack."""
     if following is None or following.action not in (*GROWTH, "oom"):
         return Action.EMPTY_CACHE
@@ -93,7 +94,7 @@ class _Reader:
             self.steps.append(Step(Action.FREE_LATE, allocation, event))
             return
         del self.live[event.address]
-        if last and last.action is Action.FREE_LATE and last.allocation is allocation:
+        if last and last.action == Action.FREE_LATE and last.allocation is allocation:
             self.steps[-1] = Step(Action.FREE, allocation, last.event)
         elif allocation.freed is not None:
             self.steps.append(Step(Action.COMPLETE, allocation, event))

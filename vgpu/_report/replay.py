@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
+from itertools import count
 
 from vgpu._report.recording import Action, Allocation, Recording
 from vgpu._report.run import Failure, Run
@@ -37,7 +38,7 @@ class _Replay:
     def __init__(self, recording: Recording, ledger: Ledger) -> None:
         self.recording, self.ledger, self.run = recording, ledger, Run()
         self.entries: dict[Allocation, Entry] = {}
-        self.streams: dict[Queue, int] = defaultdict(lambda: len(self.streams))
+        self.streams: dict[Queue, int] = defaultdict(count().__next__)
         self.starts = [held.address for held in recording.held]
 
     def inside(self, segment: Segment) -> list[Allocation]:
@@ -116,20 +117,20 @@ class _Replay:
         asked_for = 0  # releases that the capacity did not cause
         for action, allocation, _ in self.recording.steps:
             if allocation is None:
-                if action is Action.EMPTY_CACHE or make_room:
+                if action == Action.EMPTY_CACHE or make_room:
                     asked_for -= self.ledger.stats()["num_device_free"]
                     self.ledger.empty_cache()
                     asked_for += self.ledger.stats()["num_device_free"]
-            elif action is Action.ALLOCATE or (action is Action.FAIL and retry_failed):
+            elif action == Action.ALLOCATE or (action == Action.FAIL and retry_failed):
                 self.book(allocation)
-            elif action is Action.FREE:
+            elif action == Action.FREE:
                 self.entries.pop(allocation).refund()
-            elif action is Action.FREE_LATE:
+            elif action == Action.FREE_LATE:
                 _ledger_replay.refund_late(self.entries[allocation])
-            elif action is Action.COMPLETE:
+            elif action == Action.COMPLETE:
                 _ledger_replay.complete(self.ledger, self.entries.pop(allocation).address)
             self.note_usage()
-            if action is Action.FAIL and allocation in self.entries:
+            if action == Action.FAIL and allocation in self.entries:
                 self.entries.pop(allocation).refund()  # the program never got it, so no event frees it
         stats = self.ledger.stats()
         self.run.peak_reserved = stats["reserved_bytes"]["all"]["peak"]

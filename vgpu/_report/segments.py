@@ -2,12 +2,14 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
+from operator import attrgetter
 
 from vgpu._report.pickles import SnapshotError
 from vgpu._report.snapshot import GROWTH, RELEASES, Segment, Snapshot
 
 MiB = 1 << 20
 LARGEST_SMALL, SMALL_SEGMENT = MiB, 2 * MiB
+_ADDRESS = attrgetter("address")
 
 
 class Segments:
@@ -20,7 +22,7 @@ class Segments:
             self.add(segment)
 
     def _before(self, address: int) -> int:
-        return bisect_right(self.held, address, key=lambda segment: segment.address) - 1
+        return bisect_right(self.held, address, key=_ADDRESS) - 1
 
     def find(self, address: int) -> Segment | None:
         index = self._before(address)
