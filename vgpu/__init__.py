@@ -1,7 +1,17 @@
 """A virtual GPU for PyTorch. Importing this package does not import torch; using it does."""
 
 from vgpu._device import VGPUDevice, init_vgpu_backend
+from vgpu._extending import host_view, implements, implements_factory
 from vgpu._machine import as_cuda
 from vgpu._tensor import VGPUTensor, to_vgpu
 
-__all__ = ["VGPUDevice", "VGPUTensor", "as_cuda", "init_vgpu_backend", "to_vgpu"]
+__all__ = [
+    "VGPUDevice",
+    "VGPUTensor",
+    "as_cuda",
+    "host_view",
+    "implements",
+    "implements_factory",
+    "init_vgpu_backend",
+    "to_vgpu",
+]

@@ -39,6 +39,10 @@ cdef class PoolHandle:
         block.nbytes = nbytes
         return block
 
+    def set_budget(self, size_t ram, size_t ceiling):
+        with nogil:
+            _pool.set_budget(<_pool.Pool*>self.pool, ram, ceiling)
+
     def empty_cache(self):
         with nogil:
             api.empty_cache(self.pool)

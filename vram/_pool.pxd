@@ -29,5 +29,6 @@ cdef struct Pool:
 
 
 cdef Pool* create(size_t size, size_t ram, size_t ceiling, const char* spill_dir) noexcept nogil
+cdef void set_budget(Pool* pool, size_t ram, size_t ceiling) noexcept nogil
 cdef void free_block(void* block) noexcept nogil
 cdef void fill(vram_api* table) noexcept nogil

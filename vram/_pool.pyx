@@ -250,6 +250,14 @@ cdef inline void return_to_budget(Pool* pool) noexcept nogil:
         announce_spilling(pool)
 
 
+cdef void set_budget(Pool* pool, size_t ram, size_t ceiling) noexcept nogil:
+    lock(&pool.lock)
+    pool.stats.ram = ram
+    pool.pager.limit, pool.pager.ceiling = ram >> pool.frame_shift, max(ram, ceiling) >> pool.frame_shift
+    return_to_budget(pool)
+    unlock(&pool.lock)
+
+
 # The C interface
 
 cdef void* allocate(void* handle, size_t nbytes, vram_error* error) noexcept nogil:

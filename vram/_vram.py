@@ -47,6 +47,12 @@ class VirtualVRAM:
         self._spill_dir = _host.spill_folder(spill_dir)
         self._handle = PoolHandle(self._size, self._ram, spare, os.fsencode(self._spill_dir))
         self._storage = TensorStorage(self._handle)
+        self._whole_budget = self._ram, spare
+
+    def _share_budget(self, processes: int) -> None:
+        """Keep to one process's part of the budget that the pool was made with."""
+        self._ram, spare = (max(nbytes // processes, 1) for nbytes in self._whole_budget)
+        self._handle.set_budget(self._ram, spare)
 
     @property
     def size(self) -> int:

@@ -5,7 +5,19 @@ import threading
 import torch
 from torch.utils import backend_registration
 
-from vgpu._backend import autograd, composites, device_module, libraries, optimizers, pools, rnn, routes, sharing, tracing
+from vgpu._backend import (
+    autograd,
+    composites,
+    device_module,
+    exchange,
+    libraries,
+    optimizers,
+    pools,
+    rnn,
+    routes,
+    sharing,
+    tracing,
+)
 from vgpu.bridge._library import library
 from vram import _handles
 
@@ -32,6 +44,7 @@ def install() -> None:
         composites.install("PrivateUse1", rnn.kernels())
         routes.register(routes.choose(), "PrivateUse1")
         autograd.install()
+        exchange.install()
         optimizers.install()
         sharing.install()
         tracing.install()

@@ -2,9 +2,9 @@
 
 import torch
 
-from vgpu._backend import autograd, composites, pools, routes, tracing
+from vgpu._backend import autograd, composites, exchange, pools, routes, tracing
 from vgpu._backend import libraries as shared_adapters
-from vgpu._cuda import attention_choice, cards, compiler, cudnn_rnn, native_code, recipes, storage
+from vgpu._cuda import attention_choice, cards, compiler, cudnn_rnn, distributed, native_code, recipes, storage
 from vgpu._cuda.runtime import unsupported
 
 
@@ -18,9 +18,11 @@ def install() -> None:
     )
     storage.install()
     attention_choice.install()
+    distributed.install()
     routes.register(recipes.for_cards(), "CUDA")
     composites.install("CUDA", cudnn_rnn.kernels())
     autograd.install()
+    exchange.adapt_c_tables()
     tracing.install()
     compiler.install()
     native_code.install()

@@ -30,7 +30,10 @@ _VRAM_HEADER = Path(vram.__file__).parent / "vram.h"
 # The first has the path of every op, so that the compiler can inline along it.
 _UNITS = (
     ("devices", "memory", "scratch", "aliases", "host_call", "kernel", "card", "rules", "widen"),
-    ("guard", "generator", "card_generator", "pinned", "hooks", "layouts", "forecast", "native", "autocast", "exports"),
+    (
+        *("guard", "generator", "card_generator", "pinned", "hooks", "layouts", "forecast", "native", "autocast"),
+        *("views", "collectives", "exports"),
+    ),
 )
 _COMPILE_FLAGS = (
     "-std=c++20",

@@ -4,11 +4,13 @@
 #include <pthread.h>
 
 #include "card.h"
+#include "collectives.h"
 #include "generator.h"
 #include "kernel.h"
 #include "memory.h"
 #include "rules.h"
 #include "runtime.h"
+#include "views.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -56,6 +58,7 @@ EXPORT const char* vgpu_install(const vram_api* api, int (*count_cards)()) {
     Quiet quiet;
     register_native_kernels();
     register_fallback();
+    register_views();
     if (!is_cuda()) register_autocast();  // CUDA's is in every build of torch
   });
 }
@@ -83,7 +86,15 @@ EXPORT void vgpu_pop_placement() {
   outer_placements.pop_back();
 }
 
+EXPORT void vgpu_wrap_number(c10::TensorImpl* tensor) { tensor->set_wrapped_number(true); }
+
+EXPORT const char* vgpu_adapt_exchange_table(void* table) {
+  return caught([&] { adapt_exchange_table(table); });
+}
+
 // The rest is for cards only.
+
+EXPORT const char* vgpu_register_collectives() { return caught(register_collectives); }
 
 EXPORT void vgpu_set_ledger(int index, void* ledger) { ledgers[index] = ledger; }
 

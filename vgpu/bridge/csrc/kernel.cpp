@@ -207,7 +207,9 @@ void fallback(const c10::OperatorHandle& op, Stack* stack) {
   // Under the CUDA name the rules decide, since a card lacks some of the CPU's ops.
   TORCH_CHECK_NOT_IMPLEMENTED(is_cuda() || op.hasKernelForDispatchKey(c10::DispatchKey::CPU), "Could not run '",
                               op.operator_name(),
-                              "' on vgpu, which runs an op's CPU kernel, because this op has none.");
+                              "' on vgpu, which runs an op's CPU kernel, because this op has none. Supply a stand-in "
+                              "in Python:\n\n@vgpu.implements(\"",
+                              op.operator_name(), "\")\ndef _(super_fn, *args): ...");
   run_on_host(op, Plan(op.schema(), key_of(c10::DispatchKey::Dense), {.checked_when = kAlways}), *stack);
 }
 

@@ -1,0 +1,83 @@
+"""Starts programs on virtual cards. A launch takes seconds, so one program makes many checks and reports each."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import ROOT
+
+PROGRAMS = Path(__file__).parent / "programs"
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def torchrun(ranks, *options, port=None):
+    address = ["--master-addr", "127.0.0.1", "--master-port", port or free_port()]
+    return ["-m", "torch.distributed.run", "--nproc-per-node", ranks, *address, *options]
+
+
+def program(name):
+    return ["-m", f"tests.distributed.programs.{name}"]
+
+
+@contextlib.contextmanager
+def started(*arguments, env=None):
+    """`vgpu run` with these arguments."""
+    process = subprocess.Popen(
+        [sys.executable, "-m", "vgpu", "run", *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        cwd=ROOT,
+        env={**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **(env or {})},
+        start_new_session=True,
+    )
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGTERM)  # torchrun passes it on to its ranks
+            process.communicate()
+
+
+def output_of(process, status=0):
+    output, _ = process.communicate(timeout=300)
+    assert process.returncode == status, output
+    return output
+
+
+def run(*arguments, env=None):
+    with started(*arguments, env=env) as process:
+        return output_of(process)
+
+
+def checks_of(name):
+    return re.findall(r"^def check_(\w+)", (PROGRAMS / f"{name}.py").read_text(), re.MULTILINE)
+
+
+def run_checks(folder, name, ranks, *options):
+    """Returns a function that fails if a check did not pass on every rank."""
+    with started("--gpus", ranks, *options, *torchrun(ranks), *program(name), folder) as process:
+        output, _ = process.communicate(timeout=300)
+
+    def verify(check):
+        for rank in range(ranks):
+            path = folder / f"{rank}.json"
+            verdict = json.loads(path.read_text() if path.exists() else "{}").get(check, f"it never ended:\n{output}")
+            if verdict is not None:
+                pytest.fail(f"on rank {rank}, {verdict}", pytrace=False)
+
+    verify.status, verify.output = process.returncode, output
+    return verify

@@ -1,0 +1,31 @@
+"""Collectives and training under torchrun. The checks themselves are in programs/."""
+
+import pytest
+
+from tests.distributed.launch import checks_of, run_checks
+
+
+@pytest.fixture(scope="module")
+def collectives(tmp_path_factory):
+    return run_checks(tmp_path_factory.mktemp("ranks"), "collectives", 3, "--ram", "24MiB")
+
+
+@pytest.fixture(scope="module")
+def training(tmp_path_factory):
+    """With this budget every tensor is evicted after every op."""
+    return run_checks(tmp_path_factory.mktemp("ranks"), "training", 2, "--ram", "2")
+
+
+@pytest.mark.parametrize("check", checks_of("collectives"))
+def test_collectives(collectives, check):
+    collectives(check)
+
+
+@pytest.mark.parametrize("check", checks_of("training"))
+def test_training(training, check):
+    training(check)
+
+
+def test_the_ranks_end_cleanly(collectives, training):
+    assert collectives.status == 0, collectives.output
+    assert training.status == 0, training.output

@@ -1,0 +1,199 @@
+"""`ProcessGroupNCCL`: a gloo backend that knows which card each rank has, and that fails as a whole."""
+
+import contextlib
+import copy
+import hashlib
+import os
+import socket
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch._C._distributed_c10d import Backend, ErrorType, ProcessGroup, ProcessGroupGloo, Store, Work
+
+from vgpu._cuda import cards
+from vgpu._cuda.distributed import budget
+from vgpu._cuda.distributed.lanes import Lane
+from vgpu._cuda.runtime import unsupported
+
+_UNUSED_TAG = 1
+_CONFIG = "blocking cga_cluster_size min_ctas max_ctas split_share traffic_class collnet_enable cta_policy nvls_ctas"
+
+
+def _digest(*parts: str) -> bytes:
+    return hashlib.sha256(repr(parts).encode()).digest()[:16]
+
+
+def _through_dispatcher(name: str) -> Callable[..., Work]:
+    """Gloo's own method would take a card's tensors for real ones."""
+
+    def method(self: "ProcessGroupNCCL", *args: Any, **kwargs: Any) -> Any:
+        group = ProcessGroup(self.store, self.rank(), self.size())
+        group._register_backend(torch.device("cuda"), ProcessGroup.BackendType.NCCL, self)
+        group._set_default_backend(ProcessGroup.BackendType.NCCL)
+        return getattr(group, name)(*args, **kwargs)
+
+    return method
+
+
+class ProcessGroupNCCL(ProcessGroupGloo):
+    NCCL_CTA_POLICY_DEFAULT, NCCL_CTA_POLICY_EFFICIENCY, NCCL_CTA_POLICY_ZERO = range(3)
+
+    class NCCLConfig(SimpleNamespace):
+        """These tune NCCL's kernels, and change no result."""
+
+        def __init__(self) -> None:
+            super().__init__(**dict.fromkeys(_CONFIG.split(), -(1 << 31)), net_name=None)
+
+    class Options(ProcessGroupGloo._Options):
+        def __init__(self, is_high_priority_stream: bool = False) -> None:
+            super().__init__()
+            self._timeout = timedelta(minutes=10)
+            self.is_high_priority_stream = is_high_priority_stream
+            self.config = ProcessGroupNCCL.NCCLConfig()
+            self.split_from, self.split_color = None, 0
+
+        def __copy__(self) -> "ProcessGroupNCCL.Options":
+            twin = type(self)()
+            vars(twin).update(vars(self), config=copy.copy(self.config))
+            for name in ("_timeout", "global_ranks_in_group", "group_name"):
+                setattr(twin, name, getattr(self, name))
+            return twin
+
+        def __deepcopy__(self, memo: object) -> "ProcessGroupNCCL.Options":
+            return self.__copy__()
+
+    def __init__(self, store: Store, rank: int, size: int, options: Options | timedelta | None = None) -> None:
+        if not torch.cuda.device_count():
+            raise ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!")
+        self._options = options if isinstance(options, self.Options) else self.Options()
+        if isinstance(options, timedelta):
+            self._options._timeout = options
+        super().__init__(store, rank, size, timeout=self._options._timeout)
+        self.store = store
+        self.uid = int(self._options.group_name) if self._options.group_name.isdecimal() else -1
+        self.collectives = Lane()
+        self.transfers: defaultdict[tuple[str, int], Lane] = defaultdict(Lane)  # by direction and peer
+        self.own_messages: dict[str, deque[Any]] = {"send": deque(), "recv": deque()}  # from this rank to itself
+        self.batch: list[Work] | None = None  # while calls are being coalesced
+        self.failure: str | None = None
+        self._claimed: set[int] = set()
+        self._meet()
+
+    def _meet(self) -> None:
+        """Each torchrun agent stands for a node with cards of its own, even if several share a host."""
+        host = socket.gethostname()
+        node = _digest(host, *(os.environ.get(name, "") for name in ("GROUP_RANK", "NODE_RANK", "NCCL_HOSTID")))
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode(False):
+            own = torch.frombuffer(bytearray(_digest(host) + node + os.urandom(16)), dtype=torch.uint8)
+            gathered = [torch.empty_like(own) for _ in range(self.size())]
+            Backend.allgather(self, [gathered], [own]).wait()  # type: ignore[attr-defined]
+            ranks = [bytes(entry.tolist()) for entry in gathered]
+        # An earlier group of the same name may have left its keys in the store.
+        self._prefix, self._node = f"vgpu/{ranks[0][32:].hex()}", node.hex()
+        # A budget that was given is a node's. The default one is what the host can spare.
+        place = _digest(host) + (node if cards.machine.ram else b"")
+        budget.share_among(sum(entry.startswith(place) for entry in ranks))
+
+    def claim(self, index: int) -> None:
+        """NCCL refuses two ranks on one card."""
+        if index in self._claimed:
+            return
+        number = cards.visible[index]
+        owner = int(self.store.compare_set(f"{self._prefix}/{self._node}/{number}", "", str(self.rank())))
+        if owner != self.rank():
+            first, second = sorted([owner, self.rank()])
+            message = (
+                "NCCL error: invalid usage\nncclInvalidUsage: This usually reflects invalid usage of NCCL library.\n"
+                f"Last error:\nDuplicate GPU detected : rank {first} and rank {second} both on CUDA device "
+                f"{(number + 1) << 12:x}. Give each rank a card of its own with torch.cuda.set_device(local_rank)."
+            )
+            self.store.set(f"{self._prefix}/failure", message)
+            self.store.check([f"{self._prefix}/failure"])  # so that it has arrived before the peers look
+            self.fail(message)
+            raise torch.distributed.DistBackendError(message)
+        self._claimed.add(index)
+
+    def check_health(self) -> None:
+        if self.failure is not None:
+            raise torch.distributed.DistBackendError(self.failure)
+
+    @contextlib.contextmanager
+    def talking(self) -> Iterator[None]:
+        """After one failed transfer the ranks are out of step, so the whole group fails."""
+        self.check_health()
+        try:
+            yield
+        except RuntimeError as error:
+            message = f"NCCL communicator failed on rank {self.rank()}: a rank exited, failed or timed out. {error}"
+            with contextlib.suppress(RuntimeError):  # the store may have gone with its rank
+                if self.failure is None and self.store.check([f"{self._prefix}/failure"]):
+                    message = self.store.get(f"{self._prefix}/failure").decode()
+            self.fail(message)
+            raise torch.distributed.DistBackendError(self.failure) from None
+
+    def fail(self, message: str) -> None:
+        """Hangs up, so that no rank goes on waiting for this one."""
+        if self.failure is None:
+            self.failure = message
+            hang_up(self)
+
+    def drain(self, seconds: float | None = None) -> None:
+        deadline = None if seconds is None else time.monotonic() + seconds
+        for lane in (self.collectives, *list(self.transfers.values())):
+            lane.drain(None if deadline is None else max(deadline - time.monotonic(), 0))
+
+    def abort(self) -> None:
+        self.fail(f"NCCL communicator was aborted on rank {self.rank()}.")
+        self.drain()
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        with torch.cuda.device(device):  # raises if there is no such card
+            self.claim(device.index)
+        with self.talking():
+            Backend.barrier(self).wait()  # type: ignore[attr-defined]
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        """Ranks outside a new group have no part in making it."""
+
+    def name(self) -> str:
+        return "nccl"
+
+    def get_error(self) -> ErrorType:
+        return ErrorType.SUCCESS if self.failure is None else ErrorType.COMM_ERROR  # type: ignore[attr-defined]
+
+    def _is_initialized(self) -> bool:
+        return bool(self._claimed)
+
+    @property
+    def options(self) -> Options:  # type: ignore[override]
+        return self._options
+
+    @property
+    def supports_coalescing(self) -> bool:
+        return True
+
+    _get_backend_name = name
+    _comm_ptr = unsupported.refusal("raw NCCL communicators")
+    register_mem_pool = deregister_mem_pool = unsupported.refusal("registering memory pools with NCCL")
+    _start_time_estimate = _end_time_estimate = unsupported.refusal("NCCL's time estimates")
+
+
+for _name in (
+    *("allgather", "allreduce", "allreduce_coalesced", "alltoall", "alltoall_base", "barrier", "broadcast", "gather"),
+    *("recv", "reduce", "reduce_scatter", "scatter", "send", "_allgather_base", "_reduce_scatter_base"),
+):
+    setattr(ProcessGroupNCCL, _name, _through_dispatcher(_name))
+
+
+def hang_up(gloo: Any) -> None:
+    """Gloo has no call for this, but it closes all of a group's connections when a receive times out."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        for peer in set(range(gloo.size())) - {gloo.rank()}:
+            with contextlib.suppress(RuntimeError):
+                receive = Backend.recv(gloo, [torch.empty(1, device="cpu")], peer, _UNUSED_TAG)  # type: ignore[attr-defined]
+                receive.wait(timedelta(milliseconds=1))

@@ -1,0 +1,107 @@
+"""One call on an NCCL group: its checks on operands, and gloo's transfers of their bytes."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch._C._distributed_c10d import Backend, BarrierOptions, GatherOptions, ScatterOptions
+from torch._prims_common import is_non_overlapping_and_dense_or_false, suggest_memory_format
+
+from vgpu._cuda.distributed.backend import ProcessGroupNCCL
+from vgpu._cuda.distributed.lanes import Job
+from vgpu._cuda.distributed.reductions import Reduction
+
+_Gloo: Any = Backend  # its methods, which ProcessGroupNCCL overrides
+_UNSUPPORTED_DTYPES = {torch.int16: "Short", torch.uint16: "UInt16"}
+
+
+def as_bytes(alias: torch.Tensor) -> torch.Tensor:
+    """A dense tensor's memory, in its own order. That is all that NCCL sees."""
+    return alias.as_strided((alias.numel(),), (1,)).view(torch.uint8)
+
+
+class Call:
+    def __init__(self, job: Job, backend: ProcessGroupNCCL, gloo: Any, milliseconds: int) -> None:
+        self.job, self.backend, self._gloo = job, backend, gloo
+        self.rank, self.size = backend.rank(), backend.size()
+        self.lane = backend.collectives
+        self.device: torch.device | None = None
+        self._timeout = timedelta(milliseconds=milliseconds)  # -1 stands for the group's
+
+    def entry(self, tensor: torch.Tensor, *, writable: bool = False) -> torch.Tensor:
+        """The alias of a tensor that torch would copy to or from NCCL's buffer, so that it may have any strides."""
+        if not tensor.is_cuda or tensor.layout != torch.strided:
+            raise ValueError("Tensors must be CUDA and dense")
+        if tensor.dtype in _UNSUPPORTED_DTYPES:
+            name = _UNSUPPORTED_DTYPES[tensor.dtype]
+            raise TypeError(f"Input tensor data type is not supported for NCCL process group: {name}")
+        self.device = self.device or tensor.device
+        if tensor.device != self.device:
+            raise ValueError(f"Tensors must be on the same device, but got {self.device} and {tensor.device}")
+        return self.job.lend(tensor, writable=writable)
+
+    def buffer(self, tensor: torch.Tensor, *, writable: bool = False) -> torch.Tensor:
+        """The bytes of a tensor that NCCL itself would use."""
+        alias = self.entry(tensor, writable=writable)
+        if not alias.is_contiguous() and not alias.is_contiguous(memory_format=suggest_memory_format(alias)):
+            raise ValueError("Tensors must be contiguous")
+        return as_bytes(alias)
+
+    def message(self, tensor: torch.Tensor, *, writable: bool) -> torch.Tensor:
+        alias = self.entry(tensor, writable=writable)
+        if not alias.is_contiguous() and not is_non_overlapping_and_dense_or_false(alias):
+            raise ValueError("Tensors for P2P must be non-overlapping and dense")
+        return as_bytes(alias)
+
+    def check_rank(self, rank: int) -> None:
+        if not 0 <= rank < self.size:
+            raise ValueError(f"invalid rank {rank} for a process group of size {self.size}")
+
+    def broadcast(self, data: torch.Tensor, root: int) -> None:
+        if data.numel():
+            _Gloo.broadcast(self._gloo, data, root, self._timeout).wait()
+
+    def all_gather(self, parts: Sequence[torch.Tensor], own: torch.Tensor) -> None:
+        """Gloo's own takes parts of one size only, and gathers them in a copy."""
+        if parts[self.rank].data_ptr() != own.data_ptr():
+            parts[self.rank].copy_(own)
+        for root, part in enumerate(parts):
+            self.broadcast(part, root)
+
+    def all_reduce(self, data: torch.Tensor, reduction: Reduction) -> None:
+        if data.numel():
+            values = reduction.contribution(data, may_overwrite=True)
+            _Gloo.allreduce(self._gloo, values, reduction.gloos, self._timeout).wait()
+            reduction.deliver(values, data)
+
+    def reduce(self, target: torch.Tensor, source: torch.Tensor, root: int, reduction: Reduction) -> None:
+        if source.numel():
+            values = reduction.contribution(source, may_overwrite=False)  # gloo overwrites it on every rank
+            _Gloo.reduce(self._gloo, values, root, reduction.gloos, self._timeout).wait()
+            if root == self.rank:
+                reduction.deliver(values, target)
+
+    def gather(self, parts: Sequence[torch.Tensor], own: torch.Tensor, root: int) -> None:
+        if own.numel():
+            options = GatherOptions()
+            options.rootRank, options.timeout = root, self._timeout
+            _Gloo.gather(self._gloo, [parts] if parts else [], [own], options).wait()
+
+    def scatter(self, own: torch.Tensor, parts: Sequence[torch.Tensor], root: int) -> None:
+        if own.numel():
+            options = ScatterOptions()
+            options.rootRank, options.timeout = root, self._timeout
+            _Gloo.scatter(self._gloo, [own], [parts] if parts else [], options).wait()
+
+    def all_to_all(self, target: torch.Tensor, source: torch.Tensor, received: list[int], sent: list[int]) -> None:
+        _Gloo.alltoall_base(self._gloo, target, source, received, sent, self._timeout).wait()
+
+    def barrier(self) -> None:
+        options = BarrierOptions()
+        options.timeout = self._timeout
+        _Gloo.barrier(self._gloo, options).wait()
+
+    def post(self, direction: str, data: torch.Tensor, peer: int) -> Any:
+        """NCCL has no tags: it matches messages by their order."""
+        return getattr(_Gloo, direction)(self._gloo, [data], peer, 0)

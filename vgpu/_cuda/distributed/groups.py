@@ -1,0 +1,174 @@
+"""What torch's C++ would ask of an NCCL backend, and cannot ask of one that is written in Python."""
+
+import atexit
+import contextlib
+import functools
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch._C._distributed_c10d import OpType, PrefixStore, ProcessGroup, ProcessGroupGloo, Work
+
+from vgpu._cuda.distributed import lanes
+from vgpu._cuda.distributed.backend import ProcessGroupNCCL, hang_up
+
+_CUDA = torch.device("cuda")
+_GRACE_SECONDS = 5  # for calls that are still under way when the program ends
+
+# A group holds only the C++ half of its backend.
+_backends: weakref.WeakKeyDictionary[ProcessGroup, ProcessGroupNCCL] = weakref.WeakKeyDictionary()
+gloo_in_use: weakref.WeakKeyDictionary[ProcessGroup, Any] = weakref.WeakKeyDictionary()
+
+
+def unwrapped(backend: Any) -> Any:
+    """TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around every backend."""
+    return getattr(backend, "wrapped_pg", backend)
+
+
+def _register_backend(original: Any, group: ProcessGroup, device: Any, backend_type: Any, backend: Any = None) -> None:
+    original(group, device, backend_type, backend)
+    if isinstance(unwrapped(backend), ProcessGroupNCCL):
+        _backends[group] = unwrapped(backend)
+
+
+def _shutdown(original: Any, group: ProcessGroup) -> None:
+    if backend := _backends.get(group):
+        if sys.exc_info()[0] is not None:  # in a `finally`: the peers may never make the matching calls
+            backend.drain(_GRACE_SECONDS)
+            backend.abort()
+        backend.drain()
+        backend.failure = backend.failure or "this NCCL process group was destroyed"
+        _retired.add(backend)
+    original(group)
+
+
+def _abort(original: Any, group: ProcessGroup) -> None:
+    if backend := _backends.get(group):
+        backend.abort()
+        _retired.add(backend)
+    original(group)
+
+
+_retired: weakref.WeakSet[ProcessGroupNCCL] = weakref.WeakSet()
+
+
+def _start_coalescing(original: Any, group: ProcessGroup, device_type: torch.device) -> None:
+    if group in _backends and torch.device(device_type).type == "cuda":
+        _backends[group].batch = []
+    else:
+        original(group, device_type)
+
+
+def _end_coalescing(original: Any, group: ProcessGroup, device_type: torch.device) -> Any:
+    if group not in _backends or torch.device(device_type).type != "cuda":
+        return original(group, device_type)
+    backend = _backends[group]
+    works, backend.batch = backend.batch or [], None
+    job = lanes.Job(OpType.COALESCED)
+    job.begin(lambda: [work.wait() for work in works])
+    lanes.Lane().submit(job)
+    return job.work
+
+
+def _split_group(
+    original: Any,
+    group: ProcessGroup,
+    ranks: list[int],
+    timeout: timedelta | None = None,
+    opts: Any = None,
+    group_name: str | None = None,
+    group_desc: str | None = None,
+    device_types: list[torch.device] | None = None,
+) -> Any:
+    """Gloo's own split would make a plain gloo backend."""
+    if group not in _backends:
+        return original(group, ranks, timeout, opts, group_name, group_desc, device_types)
+    if group.rank() not in ranks:
+        return None
+    rank, name = ranks.index(group.rank()), group_name or f"{group.group_name}:split:{ranks}"
+    store = PrefixStore(f"{name}/", group.get_group_store())
+    options = opts if isinstance(opts, ProcessGroupNCCL.Options) else ProcessGroupNCCL.Options()
+    options._timeout, options.group_name = timeout or _backends[group].options._timeout, name
+    child = ProcessGroup(store, rank, len(ranks))
+    for kind in sorted(device.type for device in device_types or group._device_types):  # "cuda" is the default, so last
+        own_store = PrefixStore(f"{kind}/", store)
+        if kind == "cuda":
+            backend_type, backend = (
+                ProcessGroup.BackendType.NCCL,
+                ProcessGroupNCCL(own_store, rank, len(ranks), options),
+            )
+            child._register_backend(_CUDA, backend_type, backend)
+        else:
+            backend_type = ProcessGroup.BackendType.GLOO
+            gloo = ProcessGroupGloo(own_store, rank, len(ranks), options._timeout)
+            child._register_backend(torch.device(kind), backend_type, gloo)
+        child._set_default_backend(backend_type)
+    child._set_group_name(name)  # type: ignore[arg-type]
+    child._set_group_desc(group_desc or f"{group.group_desc}:split")
+    return child
+
+
+def _get_future(original: Any, work: Work) -> Any:
+    """NCCL's futures are complete from the start, so their callbacks run on the caller's thread and in its order.
+
+    Hooks such as PowerSGD start further collectives there, which must be in the same order on every rank.
+    """
+    if any(backend.collectives.holds(work) for backend in list(_backends.values())):
+        with contextlib.suppress(RuntimeError):  # the future has the error
+            original(work).wait()
+    return original(work)
+
+
+def _synchronize(original: Any, *device: int) -> None:
+    """Waiting for the card is a valid way to wait for its collectives."""
+    original(*device)
+    for backend in list(_backends.values()):
+        if backend not in _retired:
+            backend.drain()
+            backend.check_health()
+
+
+def _leave() -> None:
+    """A thread that is still inside gloo when Python ends would abort the process."""
+
+    def join(seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        threads = [thread for thread in threading.enumerate() if thread.name == lanes.THREAD_NAME]
+        for thread in threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+        return not any(thread.is_alive() for thread in threads)
+
+    if not join(0 if hasattr(sys, "last_value") else _GRACE_SECONDS):
+        for backend in list(_backends.values()):
+            backend.fail(f"rank {backend.rank()} ended with this call still under way")
+        for gloo in list(gloo_in_use.values()):
+            hang_up(gloo)
+        join(_GRACE_SECONDS)
+
+
+def _wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
+
+    setattr(owner, name, wrapper)
+
+
+def install() -> None:
+    _wrap(ProcessGroup, "_register_backend", _register_backend)
+    _wrap(ProcessGroup, "shutdown", _shutdown)
+    _wrap(ProcessGroup, "abort", _abort)
+    _wrap(ProcessGroup, "_start_coalescing", _start_coalescing)
+    _wrap(ProcessGroup, "_end_coalescing", _end_coalescing)
+    _wrap(ProcessGroup, "split_group", _split_group)
+    _wrap(Work, "get_future", _get_future)
+    _wrap(torch._C, "_cuda_synchronize", _synchronize)
+    _wrap(torch._C, "_accelerator_synchronizeDevice", _synchronize)
+    atexit.register(_leave)
