@@ -116,7 +116,8 @@ def host_view(tensor: torch.Tensor, *, readonly: bool = False) -> Iterator[np.nd
         raise TypeError(
             f"numpy has no dtype for {tensor.dtype}: pass tensor.view(torch.uint{8 * tensor.itemsize}) to get its bits"
         ) from None
-    array.flags.writeable = not readonly
+    if readonly:
+        array.flags.writeable = False
     try:
         yield array
     finally:

@@ -8,6 +8,7 @@ from torch.utils import backend_registration
 from vgpu._backend import (
     autograd,
     composites,
+    custom_factories,
     device_module,
     exchange,
     libraries,
@@ -44,6 +45,7 @@ def install() -> None:
         composites.install("PrivateUse1", rnn.kernels())
         routes.register(routes.choose(), "PrivateUse1")
         autograd.install()
+        custom_factories.install()
         exchange.install()
         optimizers.install()
         sharing.install()

@@ -19,7 +19,7 @@ from vgpu.bridge._library import library
 
 Kernel = Callable[..., Any]
 
-_BACKEND = "CUDA" if pools.NAME == "cuda" else "PrivateUse1"
+BACKEND = "CUDA" if pools.NAME == "cuda" else "PrivateUse1"
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 _lock = threading.Lock()
@@ -111,10 +111,10 @@ class _Chain:
         }
         has = torch._C._dispatch_has_kernel_for_dispatch_key
         # Such an op has no derivative but that of its parts, and a kernel for the device alone would hide them.
-        is_composite = has(op.name(), "CompositeImplicitAutograd") and not (
-            has(op.name(), "Autograd") or has(op.name(), "CPU")
+        is_composite = has(op.name(), "CompositeImplicitAutograd") and (
+            has(op.name(), f"Autograd{BACKEND}") or not has(op.name(), BACKEND)
         )
-        keys = [f"Autograd{_BACKEND}", _BACKEND] if is_composite else [_BACKEND]
+        keys = [f"Autograd{BACKEND}", BACKEND] if is_composite else [BACKEND]
         kernels = {key: self._make_kernel(key) for key in keys}  # before any of them changes what the others find
         self.registrations = torch._C._dispatch_library("IMPL", op.namespace, "")
         with overriding():
@@ -136,13 +136,13 @@ class _Chain:
             operands = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
             waiting = [entry for entry in self.overrides if entry[0] not in _running.owners]
             # Above autograd the operands may be a tracer's, or wrappers such as DTensor, which have no memory.
-            if not waiting or (key != _BACKEND and not all(map(pools.address_of_pool, _on_device(operands)))):
+            if not waiting or (key != BACKEND and not all(map(pools.address_of_pool, _on_device(operands)))):
                 return last(*args, **kwargs)
             call: Kernel = last
             for owner, override in waiting:
                 call = _bind(owner, override, call)
             result = self._checked(call(*args, **kwargs), args, kwargs, operands, host_results)
-            if key != _BACKEND and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands):
+            if key != BACKEND and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands):
                 return self._with_gradient(result, lambda: last(*args, **kwargs))
             return result
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from vgpu._backend import autograd, composites, exchange, pools, routes, tracing
+from vgpu._backend import autograd, composites, custom_factories, exchange, pools, routes, tracing
 from vgpu._backend import libraries as shared_adapters
 from vgpu._cuda import attention_choice, cards, compiler, cudnn_rnn, distributed, native_code, recipes, storage
 from vgpu._cuda.runtime import unsupported
@@ -22,6 +22,7 @@ def install() -> None:
     routes.register(recipes.for_cards(), "CUDA")
     composites.install("CUDA", cudnn_rnn.kernels())
     autograd.install()
+    custom_factories.install()
     exchange.adapt_c_tables()
     tracing.install()
     compiler.install()

@@ -1,0 +1,42 @@
+"""Lets a `torch.library.custom_op` without tensor operands reach the device.
+
+Torch picks such an op's kernel in Python, and refuses a device that the op was not registered for.
+"""
+
+from typing import Any
+
+import torch
+from torch._library import custom_ops, utils
+
+from vgpu._backend import pools
+from vgpu._backend.overrides import BACKEND, overriding
+
+
+def _admit_device(definition: Any, position: int) -> None:
+    op = definition._opoverload
+    torchs = torch.library.get_kernel(op, "BackendSelect")
+    ours = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, BACKEND))
+
+    def select(keys: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        if args[position].type == pools.NAME:
+            return op.redispatch(ours, *args, **kwargs)
+        return torchs.call_boxed(keys, *args, **kwargs)
+
+    with overriding():
+        definition._lib.m.impl(definition._name, "BackendSelect", select, True)
+
+
+def install() -> None:
+    definitions: Any = custom_ops.CustomOpDef
+    original = definitions._register_backend_select_dispatcher
+
+    def register(definition: Any, position: int) -> None:
+        original(definition, position)
+        _admit_device(definition, position)
+
+    definitions._register_backend_select_dispatcher = register
+    for definition in list(custom_ops.OPDEFS.values()):
+        op = definition._opoverload
+        position = utils.get_device_arg_index(op._schema)
+        if position is not None and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "BackendSelect"):
+            _admit_device(definition, position)
