@@ -29,9 +29,11 @@ class Card(NamedTuple):
         """An estimate of the bytes that the CUDA context takes.
 
         Most of it is a stack for every thread that can be resident. The two constants give the 418 MiB that an
-        idle A100 printed (ekondis/mixbench, report 18); no other card confirms them.
+        idle A100 printed (ekondis/mixbench, report 18); no other card confirms them. On a card that was
+        made small for a test it is a 32nd of the memory, to leave room for tensors.
         """
-        return (94 << 20) + 1536 * self.multiprocessors * self.threads_per_multiprocessor
+        estimate = (94 << 20) + 1536 * self.multiprocessors * self.threads_per_multiprocessor
+        return min(estimate, self.memory >> 26 << 21)
 
 
 def _load() -> dict[str, Card]:

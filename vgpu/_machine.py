@@ -24,16 +24,10 @@ class Machine(NamedTuple):
 
     @property
     def profile(self) -> Card:
-        return find_card(self.card)
-
-    @property
-    def total_memory(self) -> int:
-        return self.memory or self.profile.memory
-
-    @property
-    def context(self) -> int:
-        """On a card that was made small for a test, the real estimate would leave no room for tensors."""
-        return min(self.profile.context, self.total_memory >> 26 << 21)
+        card = find_card(self.card)
+        if self.memory is None:
+            return card
+        return card._replace(key=f"{self.card} with {self.memory / 2**30:.4g} GiB", memory=self.memory)
 
     def changed(
         self,

@@ -64,7 +64,7 @@ def run(op, args, kwargs):
 
 def on_host(sample, dtype, wide):
     def move(tensor):
-        moved = copy_to("cpu", tensor.detach().cpu() if tensor.layout != torch.strided else tensor)
+        moved = copy_to("cpu", tensor)
         return moved.detach().to(wide).requires_grad_(tensor.requires_grad) if tensor.dtype == dtype != wide else moved
 
     args, kwargs = tree_map_only(torch.Tensor, move, sample, is_leaf=lambda node: isinstance(node, torch.Size))

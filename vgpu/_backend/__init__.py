@@ -5,7 +5,18 @@ import threading
 import torch
 from torch.utils import backend_registration
 
-from vgpu._backend import autograd, composites, device_module, libraries, optimizers, pools, rnn, routes, sharing, tracing
+from vgpu._backend import (
+    autograd,
+    composites,
+    device_module,
+    libraries,
+    optimizers,
+    pools,
+    rnn,
+    routes,
+    sharing,
+    tracing,
+)
 from vgpu.bridge._library import library
 from vram import _handles
 

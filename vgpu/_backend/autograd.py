@@ -5,6 +5,7 @@ that comes later hits an internal assert, and one that is still tidying up at ex
 switch that turns them off is per thread, so it is set around every call.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,11 +14,17 @@ import torch
 from vgpu._backend import pools
 from vgpu.bridge._library import placement
 
+after_backward: list[Callable[[], None]] = []  # called when an outermost `backward()` ends
+
 
 class _Engine(torch._C._ImperativeEngine):  # type: ignore[name-defined,misc]
     def run_backward(self, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         with torch.autograd.set_multithreading_enabled(False), _pool_of_first(tensors):
-            return super().run_backward(tensors, *args, **kwargs)
+            gradients = super().run_backward(tensors, *args, **kwargs)
+        if kwargs.get("accumulate_grad") and torch._C._current_graph_task_id() == -1:
+            for listener in after_backward:
+                listener()
+        return gradients
 
 
 def _pool_of_first(roots: Any) -> AbstractContextManager[None]:

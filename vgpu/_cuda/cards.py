@@ -7,6 +7,7 @@ import uuid
 import torch
 
 from vgpu import _machine
+from vgpu._fit import job
 from vgpu.bridge._library import library
 from vram import VirtualVRAM, _alloc_conf
 from vram._ledger_handles import Ledger
@@ -14,8 +15,12 @@ from vram._ledger_handles import Ledger
 machine = _machine.inherited()
 profile = machine.profile
 
-vram = VirtualVRAM(machine.gpus * machine.total_memory + (1 << 30), ram=machine.ram, spill_dir=machine.spill_dir)
-ledgers = [Ledger(machine.total_memory, machine.context, index) for index in range(machine.gpus)]
+fit_job = job.current()  # a job that does not fit runs on, to its full peak
+
+# The ledgers do the refusing, so the pool is larger than they are.
+_room = 1 << 45 if fit_job else machine.gpus * profile.memory + (1 << 30)
+vram = VirtualVRAM(_room, ram=machine.ram, spill_dir=machine.spill_dir)
+ledgers = [Ledger(profile.memory, profile.context, i, unlimited=bool(fit_job)) for i in range(machine.gpus)]
 for _index, _ledger in enumerate(ledgers):
     library().vgpu_bind(_index, vram._handle.address)
     library().vgpu_set_ledger(_index, _ledger.address)
@@ -24,7 +29,7 @@ visible: list[int] = []  # the machine's number for each device index, once the 
 
 
 def uuids() -> list[str]:
-    return [f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'vgpu {profile.key} {number}')}" for number in range(machine.gpus)]
+    return [f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'vgpu {machine.card} {number}')}" for number in range(machine.gpus)]
 
 
 def fix_visible() -> list[int]:

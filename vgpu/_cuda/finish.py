@@ -4,7 +4,7 @@ import torch
 
 from vgpu._backend import autograd, composites, pools, routes, tracing
 from vgpu._backend import libraries as shared_adapters
-from vgpu._cuda import attention_choice, cards, compiler, cudnn_rnn, native_code, recipes, storage
+from vgpu._cuda import attention_choice, cards, compiler, cudnn_rnn, listeners, native_code, recipes, storage
 from vgpu._cuda.runtime import unsupported
 
 
@@ -18,6 +18,7 @@ def install() -> None:
     )
     storage.install()
     attention_choice.install()
+    listeners.install()
     routes.register(recipes.for_cards(), "CUDA")
     composites.install("CUDA", cudnn_rnn.kernels())
     autograd.install()
@@ -25,3 +26,7 @@ def install() -> None:
     compiler.install()
     native_code.install()
     shared_adapters.install_for_cards()
+    if cards.fit_job:
+        from vgpu._fit import watch
+
+        watch.install(cards.fit_job)

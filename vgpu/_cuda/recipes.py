@@ -5,26 +5,20 @@ from collections.abc import Iterable
 import torch
 
 from vgpu._backend import routes
-from vgpu._cuda import kernels, native_code, native_functions, rules, widening
+from vgpu._cuda import kernels, native_code, native_functions, rules, scratch, widening
+from vgpu._cuda.call import DTYPE_NUMBERS
 from vgpu._cuda.rules import availability
 from vgpu.bridge._recipe import Recipe, Route, When
-
-# c10::ScalarType, in order.
-_DTYPES = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool".split()
-_DTYPE_NUMBERS = {getattr(torch, name): number for number, name in enumerate(_DTYPES)} | {torch.bfloat16: 15}
 
 _BLAS = {*widening.PRODUCTS, "addmv", "dot", "vdot", "_int_mm", "_scaled_mm"}
 _USED_BY_OUR_RNN = {"mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"}
 
-_rules_library = torch.library.Library("_vgpu", "IMPL")
-
 
 def _mask(dtypes: Iterable[torch.dtype]) -> int:
-    return sum(1 << _DTYPE_NUMBERS[dtype] for dtype in set(dtypes))
+    return sum(1 << DTYPE_NUMBERS[dtype] for dtype in set(dtypes))
 
 
 def for_cards() -> routes.Routes:
-    _rules_library.impl("check", rules.check, kernels.KEY)
     chosen = routes.choose()
     _follow_torchs_table(chosen)
     for op, kernel in kernels.install().items():
@@ -63,6 +57,8 @@ def _amend(op: str, recipe: Recipe) -> None:
         recipe.checked_dtypes |= _mask(rule.dtypes)
     if name.startswith("_foreach_") and "copy" not in name:
         recipe.checked_when |= When.MIXED_DEVICES
+    if name in scratch.TABLE:
+        recipe.scratch = scratch.TABLE[name].when
     name = name.removesuffix("_")
     if recipe.route != Route.HOST:
         return

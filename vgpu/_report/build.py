@@ -73,7 +73,7 @@ def from_ledger(
     """The ledger stands for `card`, is unlimited, and has recorded all of its history.
 
     A label is (`ledger.events_recorded` at the time, a live block's address in the ledger, one of origins.KINDS).
-    Blocks that have none are told by their stacks.
+    Address 0 stands for the newest block. Blocks that have none are told by their stacks.
     """
     data = _ledger_handles.snapshot([ledger])
     events = len(data["device_traces"][-1])

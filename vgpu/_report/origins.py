@@ -45,11 +45,12 @@ def _labelled(recording: Recording, labels: Iterable[tuple[int, int, str]]) -> d
     for action, allocation, event in recording.steps:
         if action == Action.ALLOCATE and allocation:
             tenants.setdefault(allocation.address, []).append((event.number, allocation))
+    in_order = sorted((tenant for here in tenants.values() for tenant in here), key=lambda tenant: tenant[0])
     kinds = {}
     for number, address, kind in labels:
         if kind not in KINDS:
             raise ValueError(f"{kind!r} is not a kind of memory: the kinds are {', '.join(KINDS)}")
-        here = tenants.get(address, [])
+        here = tenants.get(address, []) if address else in_order
         if index := bisect_right(here, number - 1, key=lambda tenant: tenant[0]):
             kinds[here[index - 1][1]] = kind
     return kinds

@@ -29,7 +29,7 @@ _VRAM_HEADER = Path(vram.__file__).parent / "vram.h"
 # Reading torch's headers is most of the work, so the sources are compiled as two units, side by side.
 # The first has the path of every op, so that the compiler can inline along it.
 _UNITS = (
-    ("devices", "memory", "scratch", "aliases", "host_call", "kernel", "card", "rules", "widen"),
+    ("devices", "memory", "scratch", "aliases", "host_call", "kernel", "card", "rules", "widen", "shapes"),
     ("guard", "generator", "card_generator", "pinned", "hooks", "layouts", "forecast", "native", "autocast", "exports"),
 )
 _COMPILE_FLAGS = (

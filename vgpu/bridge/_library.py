@@ -27,6 +27,9 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "vgpu_pinned_stats": (None, [c_void_p, c_bool, c_bool]),
     "vgpu_set_sync_debugging": (None, [c_bool]),
     "vgpu_set_blas_workspace_size": (None, [c_size_t]),
+    "vgpu_watch_blas_workspaces": (None, [c_void_p]),
+    "vgpu_set_largest_computed": (None, [c_size_t]),
+    "vgpu_ledger_address": (c_size_t, [c_void_p]),
     "vgpu_clear_blas_workspaces": (None, []),
 }
 

@@ -20,6 +20,15 @@ class When(enum.IntFlag):
     MIXED_DEVICES = 16  # which always holds for the host route
 
 
+class Scratch(enum.IntEnum):
+    """When a card's kernel may take memory besides its results, by the layout of a large operand."""
+
+    NEVER = 0
+    ALWAYS = 1
+    UNLESS_DENSE = 2
+    UNLESS_CONTIGUOUS = 3
+
+
 class Recipe(ctypes.Structure):
     """Sets of dtypes, arguments and results are bit masks. Only a card uses more than `route` and `any_device`."""
 
@@ -34,6 +43,7 @@ class Recipe(ctypes.Structure):
         ("wide_results", c_uint32),  # stay in it
         ("host_results", c_uint32),  # stay on the CPU
         ("right_factor", c_int32),  # of a matrix product that is not widened for one row; 0 if there is none
+        ("scratch", c_int32),
         ("stand_in", c_bool),  # every call goes to our Python kernel
         ("uses_blas", c_bool),
     )

@@ -20,7 +20,7 @@ from vgpu._backend import pools
 _PIECE_BYTES = 4 << 20
 
 
-def _replace_everywhere(original: object, replacement: object) -> None:
+def replace_everywhere(original: object, replacement: object) -> None:
     """Modules that are loaded already hold the original under names of their own."""
     for module in list(sys.modules.values()):
         names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
@@ -66,7 +66,7 @@ def adapt_loading(safetensors: ModuleType) -> None:
                 return original(filename, framework, device, **options)
             return _OnDevice(original(filename, framework, "cpu", **options), pools.parse_device(device))
 
-    _replace_everywhere(original, safe_open)
+    replace_everywhere(original, safe_open)
 
 
 def adapt_saving(safetensors_torch: ModuleType) -> None:
@@ -79,7 +79,7 @@ def adapt_saving(safetensors_torch: ModuleType) -> None:
         else:
             _stream(tensors, Path(filename), _header(tensors, metadata, safetensors_torch.save))
 
-    _replace_everywhere(original, save_file)
+    replace_everywhere(original, save_file)
 
 
 def _can_stream(tensors: Any) -> bool:

@@ -7,10 +7,10 @@ that the card's ledger never sees.
 import torch
 
 from vgpu._cuda import attention_choice
-from vgpu._cuda.kernels import attention_ops, cells, norms, others, packed_attention
+from vgpu._cuda.kernels import attention_ops, cells, linalg, norms, others, packed_attention
 from vgpu._cuda.kernels.table import KERNELS, Kernel, kernel
 
-__all__ = ["KEY", "attention_ops", "cells", "install", "norms", "others", "packed_attention"]
+__all__ = ["KEY", "attention_ops", "cells", "install", "linalg", "norms", "others", "packed_attention"]
 
 KEY = "PrivateUse3"  # kStandInKeys in the bridge
 

@@ -9,8 +9,6 @@ from torch import Tensor
 
 from vgpu._cuda.kernels.table import deliver, kernel, wide
 
-_aten = torch.ops.aten
-
 
 def _product(function: Callable[..., Tensor], *arguments: Any, out: Tensor | None = None, **scales: Any) -> Tensor:
     *operands, dtype = arguments
@@ -45,13 +43,6 @@ def _nansum(
     return deliver(values.masked_fill(values.isnan(), 0).sum(dim, keepdim).to(dtype), out)
 
 
-@kernel("linalg_lstsq.out")
-def _lstsq(a: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None, **outs: Tensor) -> Any:
-    if driver is not None and driver.lower() != "gels":
-        raise RuntimeError("torch.linalg.lstsq: `driver` other than `gels` is not supported on CUDA")
-    return _aten.linalg_lstsq.out(a, b, rcond, driver="gels", **outs)
-
-
 @kernel("_fused_dropout")
 def _fused_dropout(source: Tensor, keep: float, generator: torch.Generator) -> tuple[Tensor, Tensor]:
     mask = torch.empty_like(source, dtype=torch.uint8).bernoulli_(keep, generator=generator)
@@ -74,3 +65,9 @@ def _depthwise(source: Tensor, weight: Tensor, _: list[int], bias: Any, *geometr
 @kernel("_use_miopen_ctc_loss", "_use_miopen_ctc_loss.Tensor", on_device=True)
 def _use_library(*_: object) -> bool:
     return False  # so that ctc_loss takes torch's own kernel
+
+
+@kernel("narrow_copy", on_device=True)
+def _narrow_copy(source: Tensor, dim: int, start: int, length: int) -> Tensor:
+    """The CPU has a kernel of its own, with other errors."""
+    return source.narrow(dim, start, length).clone(memory_format=torch.contiguous_format)

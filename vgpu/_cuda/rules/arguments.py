@@ -3,9 +3,10 @@
 import torch
 
 from vgpu._cuda import cards
+from vgpu._cuda.call import Call
 from vgpu._cuda.rules import placement
 from vgpu._cuda.rules.dtypes import name_of
-from vgpu._cuda.rules.table import Call, rule
+from vgpu._cuda.rules.table import rule
 from vgpu.bridge._recipe import When
 
 rule("convolution", "_convolution", when=When.MIXED_FLOATS)(placement.check_convolution_types)
@@ -25,6 +26,8 @@ def _half_fft(call: Call) -> None:
     source = call["self"]
     if source.dtype not in (torch.float16, torch.bfloat16, torch.complex32):
         return
+    if source.dtype == torch.bfloat16 and torch.__version__ < "2.14":
+        raise RuntimeError("cuFFT doesn't support tensor of type: BFloat16")
     sizes = [source.size(dim) for dim in call["dim"]]
     if call.name == "_fft_c2r":
         sizes[-1] = call["last_dim_size"]
@@ -62,3 +65,21 @@ def _float8_product(call: Call) -> None:
         raise ValueError("Multiplication of two Float8_e5m2 matrices is not supported")
     if left.stride(1) != 1 or right.stride(0) != 1:
         raise RuntimeError("Only multiplication of row-major and column-major matrices is supported by cuBLASLt")
+
+
+@rule("_scaled_dot_product_flash_attention", "_flash_attention_forward", dtypes=[torch.float32, torch.float64])
+def _flash_dtypes(call: Call) -> None:
+    if call["query"].dtype in (torch.float32, torch.float64):
+        raise RuntimeError("FlashAttention only support fp16 and bf16 data type")
+
+
+@rule("_scaled_dot_product_efficient_attention", "_efficient_attention_forward", dtypes=[torch.float64])
+def _efficient_dtypes(call: Call) -> None:
+    if call["query"].dtype == torch.float64:
+        raise RuntimeError("cutlassF: no kernel found to launch!")
+
+
+@rule("median", "nanmedian", when=When.ALWAYS)
+def _dimensions(call: Call) -> None:
+    if call["self"].dim() > 25 and call.get("dim") is not None:
+        raise RuntimeError("CUDA Tensors cannot have more than 25 dimensions")

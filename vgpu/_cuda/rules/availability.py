@@ -3,7 +3,7 @@
 import torch
 
 from vgpu._cuda import native_functions
-from vgpu._cuda.rules.table import Call
+from vgpu._cuda.call import Call
 
 # Torch's own operators for the CPU alone. Any other library's op runs here if it has a CPU kernel.
 _CPU_LIBRARIES = ("quantized::", "_quantized::", "mkldnn::", "mkl::", "onednn::", "prepacked::", "sparse::")

@@ -2,7 +2,8 @@
 
 import torch
 
-from vgpu._cuda.rules.table import Call, rule
+from vgpu._cuda.call import Call
+from vgpu._cuda.rules.table import rule
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _HALVES = (torch.float16, torch.bfloat16)
@@ -23,7 +24,7 @@ _LACKING = (
     ("igamma_cuda", _HALVES, ("igamma", "igamma_")),
     ("igammac_cuda", _HALVES, ("igammac", "igammac_")),
     ("histc", _HALVES, ("histc",)),
-    ("norm_cuda", (torch.complex32,), ("norm",)),
+    ("angle_cuda", _HALVES, ("angle",)),
 )
 
 _NAMES = {
@@ -69,7 +70,7 @@ def _scatter_reduce(call: Call) -> None:
         raise not_implemented("cuda_scatter_gather_base_kernel_func", torch.bool)
 
 
-@rule("native_dropout_backward", dtypes=_INTEGERS)  # not bool too, since every call has a bool mask
+@rule("native_dropout_backward", dtypes=_INTEGERS)  # not bool too: every call has a bool mask
 def _dropout_backward(call: Call) -> None:
     if call["grad_output"].dtype in _INTEGERS:
         raise not_implemented("masked_scale", call["grad_output"].dtype)

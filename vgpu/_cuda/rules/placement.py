@@ -9,8 +9,8 @@ from collections.abc import Callable
 import torch
 
 from vgpu._cuda import native_functions
+from vgpu._cuda.call import Call
 from vgpu._cuda.rules import availability
-from vgpu._cuda.rules.table import Call
 
 _MIXED = "Expected all tensors to be on the same device, but "
 

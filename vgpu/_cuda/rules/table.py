@@ -1,34 +1,13 @@
-"""The table of rules by op, and a call as they see it."""
+"""The table of rules by op."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import torch
 
+from vgpu._cuda.call import Call
 from vgpu.bridge._recipe import When
-
-
-class Call:
-    """Arguments are found by name. Dtypes are numbers, and Python numbers that stood for tensors are numbers again."""
-
-    def __init__(self, op: str, schema: torch.FunctionSchema, values: list[Any]) -> None:
-        self.op, self.name = op, op.partition(".")[0]
-        self.parameters = {parameter.name: parameter for parameter in schema.arguments}
-        self._values = dict(zip(self.parameters, values, strict=True))
-
-    def __getitem__(self, name: str) -> Any:
-        return self._values[name]
-
-    def get(self, name: str) -> Any:
-        return self._values.get(name)
-
-    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, value in self._values.items():
-            for item in value if isinstance(value, list) else [value]:
-                if isinstance(item, torch.Tensor):
-                    yield name, item
-
 
 Check = Callable[[Call], None]
 

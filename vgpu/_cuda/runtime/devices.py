@@ -32,7 +32,7 @@ class _CudaDeviceProperties:
         card, number = cards.profile, cards.visible[index]
         self.name = self.gcnArchName = card.name
         self.major, self.minor = card.capability
-        self.total_memory = cards.machine.total_memory
+        self.total_memory = card.memory
         self.multi_processor_count = card.multiprocessors
         self.max_threads_per_multi_processor = card.threads_per_multiprocessor
         self.max_threads_per_block, self.warp_size, self.regs_per_multiprocessor = 1024, 32, 65536

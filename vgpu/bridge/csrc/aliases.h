@@ -16,6 +16,9 @@ enum class Access : uint8_t {
   out,  // written, and resized first if it has the wrong size
 };
 
+// A sparse tensor's indices and values, or any other tensor itself.
+c10::SmallVector<at::Tensor, 3> dense_members(const at::Tensor& tensor);
+
 // One op's loans. An object is used again and again, so that a small op allocates nothing here.
 class Aliases {
  public:

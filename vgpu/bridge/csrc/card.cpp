@@ -52,9 +52,10 @@ void book_blas_workspace(c10::DeviceIndex index) {
   void* entry = vram.book(ledgers[index], blas_workspace_size, stream, &error);
   if (!entry) raise(error);
   lock.lock();
-  if (blas_workspaces.emplace(key, entry).second) return;
+  const bool is_new = blas_workspaces.emplace(key, entry).second;
   lock.unlock();
-  vram.refund(entry);
+  if (!is_new) return vram.refund(entry);
+  if (on_blas_workspace) on_blas_workspace(index);
 }
 
 void set_blas_workspace_size(size_t nbytes) {

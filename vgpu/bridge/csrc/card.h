@@ -20,6 +20,7 @@ bool has_room(void* pool, c10::DeviceIndex index, size_t nbytes);
 
 // Books what a matrix product takes besides its result: a workspace for each thread and stream, which stays.
 void book_blas_workspace(c10::DeviceIndex index);
+inline void (*on_blas_workspace)(int index);  // told just after one is booked
 void set_blas_workspace_size(size_t nbytes);
 void clear_blas_workspaces();
 

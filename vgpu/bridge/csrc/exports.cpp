@@ -112,6 +112,16 @@ EXPORT void vgpu_set_sync_debugging(bool on) { sync_debugging = on; }
 
 EXPORT void vgpu_set_blas_workspace_size(size_t nbytes) { set_blas_workspace_size(nbytes); }
 
+EXPORT void vgpu_watch_blas_workspaces(void (*listener)(int)) { on_blas_workspace = listener; }
+
+EXPORT void vgpu_set_largest_computed(size_t nbytes) { largest_computed = nbytes; }
+
+// 0 if the storage is not in a ledger.
+EXPORT uint64_t vgpu_ledger_address(const c10::StorageImpl* storage) {
+  void* block = block_of(*storage);
+  return block ? vram.ledger_address(block) : 0;
+}
+
 EXPORT void vgpu_clear_blas_workspaces() { clear_blas_workspaces(); }
 
 }  // namespace vgpu

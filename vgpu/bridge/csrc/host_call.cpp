@@ -2,15 +2,9 @@
 
 #include "card.h"
 #include "forecast.h"
+#include "shapes.h"
 
 namespace vgpu {
-namespace {
-
-// Autograd and autocast have seen the op already, and must not see the ops that the CPU kernel calls.
-constexpr c10::DispatchKeySet kAboveKernel =
-    c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
-
-}  // namespace
 
 thread_local std::unique_ptr<HostCall::Workspace> HostCall::spare_workspace;
 
@@ -52,6 +46,14 @@ at::Tensor HostCall::lend_foreign(const at::Tensor& tensor, size_t position) {
               tensor.device(), "! (when checking argument ", op_.schema().arguments()[position].name(), " of ",
               op_.operator_name(), ")");
   return aliases().lend(tensor, parameter.access);
+}
+
+void HostCall::note_large_request() {
+  if (!may_give_up) return;
+  may_give_up = false;  // once is enough to ask
+  const torch::jit::Stack arguments = arguments_();
+  if (allocates_only_its_output(op_, arguments) || forecast_output_bytes(op_, arguments) > largest_computed)
+    throw TooLarge();
 }
 
 bool HostCall::is_temporary(size_t nbytes) {

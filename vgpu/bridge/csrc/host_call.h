@@ -39,6 +39,8 @@ class HostCall final : ScratchOwner {
   // Empty, and with room left from earlier calls.
   torch::jit::Stack& stack() { return workspace_->stack; }
 
+  bool may_give_up = false;  // with TooLarge
+
  private:
   struct Workspace {
     Aliases aliases;
@@ -49,6 +51,7 @@ class HostCall final : ScratchOwner {
   Aliases& aliases() { return workspace_->aliases; }
   at::Tensor lend_foreign(const at::Tensor& tensor, size_t position);
   bool is_temporary(size_t nbytes) override;
+  void note_large_request() override;
 
   const c10::OperatorHandle& op_;
   const Plan& plan_;

@@ -9,6 +9,7 @@
 #include "generator.h"
 #include "host_call.h"
 #include "rules.h"
+#include "shapes.h"
 #include "values.h"
 #include "widen.h"
 
@@ -76,14 +77,14 @@ bool is_host_target(const c10::IValue& result, Arguments arguments) {
   return !arguments.empty() && result.isTensor() && result.isSameIdentity(arguments[0]);
 }
 
-void run_on_host(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
+void compute(const c10::OperatorHandle& op, const Plan& plan, const OpScope& scope, Method method, Stack& stack,
+             bool may_give_up = false) {
   const Arguments arguments = torch::jit::last(stack, plan.parameters.size());
   c10::SmallVector<c10::IValue, 4> results;
   {
-    const OpScope scope = enter(plan, arguments);
-    const Method method = follow_rules(op, plan, scope, arguments);
     const auto box = [&] { return arguments.vec(); };
     HostCall call(op, plan, scope, box);
+    call.may_give_up = may_give_up;
     Stack& lent = call.stack();
     for (size_t i = 0; i < arguments.size(); ++i) lent.push_back(lend(call, plan.parameters[i].kind, arguments[i], i));
     call.run([&] {
@@ -97,10 +98,23 @@ void run_on_host(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) 
         results.push_back(is_host_target(result, arguments) ? std::move(result) : adopt(call, std::move(result)));
       }
     }
-    if (plan.recipe.uses_blas) book_blas_workspace(scope.state().device);
   }
   for (size_t left = arguments.size(); left; --left) stack.pop_back();
   for (c10::IValue& result : results) stack.push_back(std::move(result));
+}
+
+void run_on_host(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
+  const Arguments arguments = torch::jit::last(stack, plan.parameters.size());
+  const OpScope scope = enter(plan, arguments);
+  const Method method = follow_rules(op, plan, scope, arguments);
+  const Stack for_scratch = may_take_scratch(plan, arguments) ? arguments.vec() : Stack();
+  if (C10_LIKELY(largest_computed == SIZE_MAX)) {
+    compute(op, plan, scope, method, stack);
+  } else {
+    run_sparingly(op, plan, stack, [&](bool may_give_up) { compute(op, plan, scope, method, stack, may_give_up); });
+  }
+  if (plan.recipe.uses_blas) book_blas_workspace(scope.state().device);
+  if (!for_scratch.empty()) tell_python("book_scratch", op, for_scratch);
 }
 
 void run_on_device(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
@@ -165,7 +179,8 @@ struct UnboxedKernel final : c10::OperatorKernel {
     if (is_cuda()) {
       Survey survey(plan, scope.state().device);
       (survey.add(arguments, position++), ...);
-      if (C10_UNLIKELY(survey.needs_check() || survey.method() != Method::planned)) return run_boxed(box());
+      const bool is_plain = !survey.needs_check() && survey.method() == Method::planned && largest_computed == SIZE_MAX;
+      if (C10_UNLIKELY(!is_plain || (may_take_scratch(plan, arguments) || ...))) return run_boxed(box());
       position = 0;
     }
     HostCall call(op, plan, scope, box);

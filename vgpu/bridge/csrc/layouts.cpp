@@ -75,6 +75,11 @@ void check_supported(const at::Tensor& tensor) {
 
 }  // namespace
 
+c10::SmallVector<at::Tensor, 3> dense_members(const at::Tensor& tensor) {
+  if (!tensor.is_sparse() && !tensor.unsafeGetTensorImpl()->is_sparse_compressed()) return {tensor};
+  return c10::SmallVector<at::Tensor, 3>(SparseParts(tensor).members);
+}
+
 at::Tensor Aliases::lend_compound(const at::Tensor& tensor, Access access) {
   check_supported(tensor);
   const size_t position =

@@ -183,7 +183,9 @@ void resize_storage(c10::StorageImpl& storage, size_t nbytes) {
   void* old_block = block_of(storage);
   TORCH_CHECK(storage.resizable() && old_block, "Trying to resize storage that is not resizable");
   c10::DataPtr data = allocate_in(vram.pool_of(old_block), storage.device().index(), nbytes);
-  copy_bytes(data.get_context(), vram.address(old_block), old_block, std::min(nbytes, storage.nbytes()));
+  if (nbytes <= largest_computed) {
+    copy_bytes(data.get_context(), vram.address(old_block), old_block, std::min(nbytes, storage.nbytes()));
+  }
   storage.set_data_ptr_noswap(std::move(data));
   storage.set_nbytes(nbytes);
 }

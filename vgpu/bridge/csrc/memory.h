@@ -7,6 +7,9 @@
 
 namespace vgpu {
 
+// Under `vgpu fit`, the bytes of a larger storage are never touched. See shapes.h.
+inline size_t largest_computed = SIZE_MAX;
+
 c10::Allocator* device_allocator();
 
 // Every device storage owns a block, even an empty one, so that it knows its pool.

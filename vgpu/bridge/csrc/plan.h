@@ -15,6 +15,9 @@ enum class Route : int32_t {
 
 enum Condition : uint32_t { kAlways = 1, kDeterministic = 2, kSyncDebugging = 4, kMixedFloats = 8 };
 
+// When a card's kernel may take memory besides its results.
+enum class Scratch : int32_t { never, always, unless_dense, unless_contiguous };
+
 // What Python says of an op. _recipe.py has the same fields, and describes them.
 struct Recipe {
   Route route = Route::host;
@@ -27,6 +30,7 @@ struct Recipe {
   uint32_t wide_results = 0;
   uint32_t host_results = 0;
   int32_t right_factor = 0;
+  Scratch scratch = Scratch::never;
   bool stand_in = false;
   bool uses_blas = false;
 };
@@ -35,6 +39,10 @@ constexpr uint64_t bit(c10::ScalarType dtype) { return uint64_t{1} << static_cas
 
 // The dispatcher keeps our Python kernels under a key that no tensor has.
 constexpr c10::DispatchKeySet kStandInKeys(c10::DispatchKey::PrivateUse3);
+
+// Autograd and autocast have seen the op already, and must not see the ops that its kernel calls.
+constexpr c10::DispatchKeySet kAboveKernel =
+    c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
 
 enum class Kind : uint8_t { plain, tensors, device, generator, dtype };
 

@@ -40,6 +40,7 @@ struct ScratchAllocator final : c10::Allocator {
     ScratchOwner* owner = this_thread.scratch_owner;
     // A pin may remap frames that this thread has pinned, which is safe only while no worker is using them.
     if (!owner || nbytes == 0 || at::in_parallel_region()) return plain_allocator->allocate(nbytes);
+    if (C10_UNLIKELY(nbytes > largest_computed)) owner->note_large_request();
     vram_error error;
     if (nbytes >= kCheckedBytes && !has_room(owner->pool, owner->index, nbytes) && !owner->is_temporary(nbytes)) {
       allocate_in(owner->pool, owner->index, nbytes);  // raises, and is counted, unless room has just been made

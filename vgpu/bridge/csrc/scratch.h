@@ -14,6 +14,8 @@ struct ScratchOwner {
   c10::DeviceIndex index = 0;
   // A request is larger than the room left on the device. Is it only a temporary, and so allowed?
   virtual bool is_temporary(size_t nbytes) = 0;
+  // A request is larger than `largest_computed`.
+  virtual void note_large_request() = 0;
 
  protected:
   ~ScratchOwner() = default;

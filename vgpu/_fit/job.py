@@ -1,0 +1,38 @@
+"""What `vgpu fit` asks of the script's processes, through their environment."""
+
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+_VARIABLE = "VGPU_FIT"
+
+
+class Job(NamedTuple):
+    folder: str  # for their reports, and for the files that they are kept from writing
+    started: int  # by the clock that files are stamped with, in nanoseconds
+    title: str
+    steps: int | None
+    compute: bool
+    ranks: int
+    progress: bool
+
+    def environment(self) -> dict[str, str]:
+        return {_VARIABLE: json.dumps(self._asdict())}
+
+    @property
+    def reports(self) -> Path:
+        return Path(self.folder, "reports")
+
+    @property
+    def shadows(self) -> Path:
+        return Path(self.folder, "shadows")
+
+    @property
+    def leftovers(self) -> Path:
+        """A line of JSON for each checkpoint that the script made, to be removed at the end."""
+        return Path(self.folder, "leftovers")
+
+
+def current() -> Job | None:
+    return Job(**json.loads(os.environ[_VARIABLE])) if _VARIABLE in os.environ else None

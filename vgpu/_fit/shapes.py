@@ -1,0 +1,169 @@
+"""Results for the ops that a Meta kernel cannot predict, when the values that they need were skipped.
+
+Each function gets the operands whose values are known on the CPU, and the others on meta. A result on the CPU gives
+its values too. See csrc/shapes.h.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vgpu._cuda.call import Call
+from vgpu._cuda.listeners import LISTENERS
+
+_KEY = "PrivateUse2"  # kShapeKey in the bridge
+
+_aten = torch.ops.aten
+_library = torch._C._dispatch_library("IMPL", "aten", _KEY)
+_Shapes = Callable[..., Any]
+
+worst_cases: set[str] = set()
+computed: set[str] = set()  # on zeros, for want of a shape function
+
+
+def _for(*ops: str) -> Callable[[_Shapes], _Shapes]:
+    def register(function: _Shapes) -> _Shapes:
+        def without_modes(*args: Any, **kwargs: Any) -> Any:
+            with torch._C.DisableTorchFunction():
+                return function(*args, **kwargs)
+
+        for op in ops:
+            _library.impl(op, _KEY, without_modes, False)
+        return function
+
+    return register
+
+
+def _meta(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def _filled(shaped: Tensor, value: int) -> Tensor:
+    return shaped if shaped.numel() > 1 << 16 else torch.full_like(shaped, value, device="cpu")
+
+
+@_for("_local_scalar_dense")
+def _item(source: Tensor) -> Any:
+    """A small tensor's stand-ins are read for real."""
+    return torch.full((), source.is_floating_point(), dtype=source.dtype, device="cpu").item()
+
+
+@_for("equal")
+def _equal(left: Tensor, right: Tensor) -> bool:
+    return left.shape == right.shape
+
+
+@_for("all", "all.dim", "all.dims")
+def _all(source: Tensor, *arguments: Any) -> Tensor:
+    """So that checks such as `isfinite(x).all()` pass. `any` gives False, for the same reason."""
+    return _filled(source.to("meta").all(*arguments), 1)
+
+
+@_for("any", "any.dim", "any.dims")
+def _any(source: Tensor, *arguments: Any) -> Tensor:
+    return source.to("meta").any(*arguments)
+
+
+@_for("sum.dim_IntList")
+def _sum(source: Tensor, dims: list[int] | None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """A count of a mask agrees with what the mask selects: everything."""
+    result = _aten.sum.dim_IntList(source.to("meta"), dims, keepdim, dtype=dtype)
+    return _filled(result, source.numel() // max(result.numel(), 1)) if source.dtype == torch.bool else result
+
+
+@_for("_amp_foreach_non_finite_check_and_unscale_")
+def _find_no_overflow(*_: object) -> None:
+    """Or GradScaler might skip every step, and the optimizer's state would never be made."""
+
+
+@_for("nonzero")
+def _nonzero(source: Tensor) -> Tensor:
+    worst_cases.add("nonzero")
+    return _meta(source.dim(), source.numel()).t()
+
+
+def _selected(mask: Tensor, op: str) -> int:
+    if not mask.is_meta:
+        return int(mask.count_nonzero())
+    worst_cases.add(op)
+    return mask.numel()
+
+
+@_for("masked_select")
+def _masked_select(source: Tensor, mask: Tensor) -> Tensor:
+    shape = torch.broadcast_shapes(source.shape, mask.shape)
+    return _meta(_selected(mask.expand(shape), "masked_select"), dtype=source.dtype)
+
+
+@_for("index.Tensor")
+def _index(source: Tensor, indices: list[Tensor | None]) -> Tensor:
+    expanded: list[Tensor | None] = []
+    for index in indices:
+        if index is not None and index.dtype in (torch.bool, torch.uint8):
+            if index.shape != source.shape[len(expanded) :][: index.dim()]:
+                raise IndexError(f"The shape of the mask {list(index.shape)} does not match {list(source.shape)}")
+            expanded += [_meta(_selected(index, "indexing by a mask"))] * index.dim()
+        else:
+            expanded.append(None if index is None else index.to("meta"))
+    result: Tensor = _aten.index.Tensor(source.to("meta"), expanded)
+    return result
+
+
+@_for("_index_put_impl_", "masked_scatter_")
+def _write_selected(target: Tensor, *_: object) -> Tensor:
+    """The values may be as many as a worst case, which the mask's stand-ins would not match."""
+    return target
+
+
+@_for("_unique2")
+def _unique(source: Tensor, is_sorted: bool = True, inverse: bool = False, counts: bool = False) -> tuple[Tensor, ...]:
+    worst_cases.add("unique")
+    count = source.numel()
+    return _meta(count, dtype=source.dtype), _meta(*source.shape if inverse else [0]), _filled(_meta(count * counts), 1)
+
+
+@_for("unique_dim")
+def _unique_slices(
+    source: Tensor, dim: int | None, is_sorted: bool = True, inverse: bool = False, counts: bool = False
+) -> tuple[Tensor, ...]:
+    if dim is None:
+        return tuple(_unique(source, True, inverse, counts))
+    worst_cases.add("unique")
+    count = source.size(dim)
+    return _meta(*source.shape, dtype=source.dtype), _meta(count * inverse), _filled(_meta(count * counts), 1)
+
+
+@_for("unique_consecutive")
+def _unique_runs(source: Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None) -> Any:
+    return _unique_slices(source, dim, True, inverse, counts)
+
+
+def _all_in_the_first_bin(source: Tensor, bins: int, dtype: torch.dtype) -> Tensor:
+    counts = torch.zeros(bins, dtype=dtype, device="cpu")
+    counts[:1] = source.numel()
+    return counts
+
+
+@_for("bincount")
+def _bincount(source: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    bins = max(minlength, 1 if source.is_meta else int(source.max()) + 1)
+    return _all_in_the_first_bin(source, bins, torch.int64 if weights is None else weights.dtype)
+
+
+@_for("histc")
+def _histc(source: Tensor, bins: int = 100, *_: object) -> Tensor:
+    return _all_in_the_first_bin(source, bins, source.dtype)
+
+
+@_for("_assert_async", "_assert_async.msg")
+def _trust(*_: object) -> None:
+    """Stand-ins prove nothing."""
+
+
+def _note_computed(call: Call) -> None:
+    computed.add(call.name)
+
+
+LISTENERS["note_computed"] = _note_computed
