@@ -18,7 +18,8 @@ def _admit_device(definition: Any, position: int) -> None:
     ours = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, BACKEND))
 
     def select(keys: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
-        if args[position].type == pools.NAME:
+        device = args[position] if position < len(args) else kwargs.get("device")
+        if device is not None and device.type == pools.NAME:
             return op.redispatch(ours, *args, **kwargs)
         return torchs.call_boxed(keys, *args, **kwargs)
 
@@ -36,7 +37,7 @@ def install() -> None:
 
     definitions._register_backend_select_dispatcher = register
     for definition in list(custom_ops.OPDEFS.values()):
-        op = definition._opoverload
-        position = utils.get_device_arg_index(op._schema)
-        if position is not None and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "BackendSelect"):
+        schema = definition._opoverload._schema
+        position = utils.get_device_arg_index(schema)
+        if position is not None and not utils.has_tensor_arg(schema) and any(definition._backend_fns):  # None is all
             _admit_device(definition, position)

@@ -45,13 +45,14 @@ def overriding() -> Iterator[None]:
 def find_ops(target: Any, *, factory: bool) -> list[OpOverload]:
     if isinstance(target, list | tuple | set) and target:
         return list(dict.fromkeys(op for item in target for op in find_ops(item, factory=factory)))
+    name = str(getattr(target, "__name__", target))
     found = getattr(target, "_opoverload", target)  # of a torch.library.custom_op
     if isinstance(target, str):
         found = _by_name(target)
-    elif factory and getattr(torch, getattr(target, "__name__", ""), None) is target:
-        found = getattr(torch.ops.aten, target.__name__, None)
+    elif factory and callable(target) and getattr(torch, name, None) is target:
+        found = getattr(torch.ops.aten, name, None)
     if isinstance(found, OpOverloadPacket):
-        ops = [op for op in (getattr(found, name) for name in found.overloads()) if _is_dispatched(op)]
+        ops = [op for op in (getattr(found, overload) for overload in found.overloads()) if _is_dispatched(op)]
         ops = [op for op in ops if not any(argument.is_out for argument in op._schema.arguments)] or ops
     elif isinstance(found, OpOverload):
         ops = [found] if _is_dispatched(found) else []
@@ -60,7 +61,6 @@ def find_ops(target: Any, *, factory: bool) -> list[OpOverload]:
     else:
         example = "a factory such as torch.ones" if factory else "an op such as torch.ops.aten.add.Tensor"
         raise TypeError(f"expected {example}, not {target!r}")
-    name = getattr(target, "__name__", target)
     if not ops:
         raise ValueError(
             f"{name} has no kernel of its own that could be replaced. Name the ops that it calls instead: "
@@ -119,7 +119,7 @@ class _Chain:
         self.registrations = torch._C._dispatch_library("IMPL", op.namespace, "")
         with overriding():
             for key, kernel in kernels.items():
-                self.registrations.impl(op.name().partition("::")[2], key, kernel, True)
+                self.registrations.impl(op.name().partition("::")[2], key, kernel, True)  # type: ignore[call-arg]
 
     def _make_kernel(self, key: str) -> Kernel:
         built_in = torch.library.get_kernel(self._op, key)

@@ -172,7 +172,8 @@ def check_point_to_point():
         dist.send(mine(4), 2, tag=5)  # NCCL ignores tags
         dist.send(mine(0), 2)
     elif RANK == 2:
-        assert dist.recv(received := zeros(4), 0, tag=6) == 0
+        received = zeros(4)
+        assert dist.recv(received, 0, tag=6) == 0
         dist.recv(zeros(0), 0)
         equal(received, of(0, 4))
     first, second, own = zeros(MiB), zeros(3), zeros(2)

@@ -5,7 +5,7 @@ import copy
 import hashlib
 import os
 import socket
-import time
+import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -19,6 +19,8 @@ from vgpu._cuda import cards
 from vgpu._cuda.distributed import budget
 from vgpu._cuda.distributed.lanes import Lane
 from vgpu._cuda.runtime import unsupported
+
+GRACE_SECONDS = 5  # for calls that are still under way when the program ends
 
 _UNUSED_TAG = 1
 _CONFIG = "blocking cga_cluster_size min_ctas max_ctas split_share traffic_class collnet_enable cta_policy nvls_ctas"
@@ -49,7 +51,7 @@ class ProcessGroupNCCL(ProcessGroupGloo):
         def __init__(self) -> None:
             super().__init__(**dict.fromkeys(_CONFIG.split(), -(1 << 31)), net_name=None)
 
-    class Options(ProcessGroupGloo._Options):
+    class Options(ProcessGroupGloo._Options):  # type: ignore[name-defined,misc]
         def __init__(self, is_high_priority_stream: bool = False) -> None:
             super().__init__()
             self._timeout = timedelta(minutes=10)
@@ -59,7 +61,7 @@ class ProcessGroupNCCL(ProcessGroupGloo):
 
         def __copy__(self) -> "ProcessGroupNCCL.Options":
             twin = type(self)()
-            vars(twin).update(vars(self), config=copy.copy(self.config))
+            twin.__dict__.update(vars(self), config=copy.copy(self.config))
             for name in ("_timeout", "global_ranks_in_group", "group_name"):
                 setattr(twin, name, getattr(self, name))
             return twin
@@ -81,6 +83,7 @@ class ProcessGroupNCCL(ProcessGroupGloo):
         self.own_messages: dict[str, deque[Any]] = {"send": deque(), "recv": deque()}  # from this rank to itself
         self.batch: list[Work] | None = None  # while calls are being coalesced
         self.failure: str | None = None
+        self.is_closed = False  # by the program, so that its failure is no news
         self._claimed: set[int] = set()
         self._meet()
 
@@ -142,16 +145,23 @@ class ProcessGroupNCCL(ProcessGroupGloo):
             self.failure = message
             hang_up(self)
 
-    def drain(self, seconds: float | None = None) -> None:
-        deadline = None if seconds is None else time.monotonic() + seconds
-        for lane in (self.collectives, *list(self.transfers.values())):
-            lane.drain(None if deadline is None else max(deadline - time.monotonic(), 0))
+    def drain(self, seconds: float | None = None) -> bool:
+        """Waits for the calls under way, and returns whether they have ended."""
+        ended = [lane.drain(seconds) for lane in (self.collectives, *list(self.transfers.values()))]
+        return all(ended)
 
     def abort(self) -> None:
+        self.is_closed = True
         self.fail(f"NCCL communicator was aborted on rank {self.rank()}.")
         self.drain()
 
-    def eager_connect_single_device(self, device: torch.device) -> None:
+    def shutdown(self) -> None:
+        # While an exception is on its way, the peers may never make the matching calls.
+        if not self.drain(GRACE_SECONDS if sys.exc_info()[0] else None):
+            self.abort()
+        self.is_closed, self.failure = True, self.failure or "this NCCL process group was destroyed"
+
+    def eager_connect_single_device(self, device: Any) -> None:
         with torch.cuda.device(device):  # raises if there is no such card
             self.claim(device.index)
         with self.talking():

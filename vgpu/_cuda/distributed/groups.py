@@ -12,13 +12,12 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from torch._C._distributed_c10d import OpType, PrefixStore, ProcessGroup, ProcessGroupGloo, Work
+from torch._C._distributed_c10d import PrefixStore, ProcessGroup, ProcessGroupGloo, Work
 
 from vgpu._cuda.distributed import lanes
-from vgpu._cuda.distributed.backend import ProcessGroupNCCL, hang_up
+from vgpu._cuda.distributed.backend import GRACE_SECONDS, ProcessGroupNCCL, hang_up
 
 _CUDA = torch.device("cuda")
-_GRACE_SECONDS = 5  # for calls that are still under way when the program ends
 
 # A group holds only the C++ half of its backend.
 _backends: weakref.WeakKeyDictionary[ProcessGroup, ProcessGroupNCCL] = weakref.WeakKeyDictionary()
@@ -38,23 +37,14 @@ def _register_backend(original: Any, group: ProcessGroup, device: Any, backend_t
 
 def _shutdown(original: Any, group: ProcessGroup) -> None:
     if backend := _backends.get(group):
-        if sys.exc_info()[0] is not None:  # in a `finally`: the peers may never make the matching calls
-            backend.drain(_GRACE_SECONDS)
-            backend.abort()
-        backend.drain()
-        backend.failure = backend.failure or "this NCCL process group was destroyed"
-        _retired.add(backend)
+        backend.shutdown()
     original(group)
 
 
 def _abort(original: Any, group: ProcessGroup) -> None:
     if backend := _backends.get(group):
         backend.abort()
-        _retired.add(backend)
     original(group)
-
-
-_retired: weakref.WeakSet[ProcessGroupNCCL] = weakref.WeakSet()
 
 
 def _start_coalescing(original: Any, group: ProcessGroup, device_type: torch.device) -> None:
@@ -69,7 +59,7 @@ def _end_coalescing(original: Any, group: ProcessGroup, device_type: torch.devic
         return original(group, device_type)
     backend = _backends[group]
     works, backend.batch = backend.batch or [], None
-    job = lanes.Job(OpType.COALESCED)
+    job = lanes.Job("COALESCED")
     job.begin(lambda: [work.wait() for work in works])
     lanes.Lane().submit(job)
     return job.work
@@ -128,7 +118,7 @@ def _synchronize(original: Any, *device: int) -> None:
     """Waiting for the card is a valid way to wait for its collectives."""
     original(*device)
     for backend in list(_backends.values()):
-        if backend not in _retired:
+        if not backend.is_closed:
             backend.drain()
             backend.check_health()
 
@@ -143,12 +133,14 @@ def _leave() -> None:
             thread.join(max(deadline - time.monotonic(), 0))
         return not any(thread.is_alive() for thread in threads)
 
-    if not join(0 if hasattr(sys, "last_value") else _GRACE_SECONDS):
+    if not join(0 if hasattr(sys, "last_value") else GRACE_SECONDS):
         for backend in list(_backends.values()):
             backend.fail(f"rank {backend.rank()} ended with this call still under way")
         for gloo in list(gloo_in_use.values()):
             hang_up(gloo)
-        join(_GRACE_SECONDS)
+        join(GRACE_SECONDS)
+    if _backends or gloo_in_use:
+        time.sleep(0.02)  # gloo's threads need the GIL to let go of the last call's operands
 
 
 def _wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:

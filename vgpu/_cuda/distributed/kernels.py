@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C._distributed_c10d import OpType, ProcessGroup, ProcessGroupGloo, Work
+from torch._C._distributed_c10d import ProcessGroup, ProcessGroupGloo, Work
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from vgpu._backend.overrides import overriding
@@ -39,7 +39,7 @@ _KINDS = {
 }
 _CUDA = torch.device("cuda")
 
-_library = torch._C._dispatch_library("IMPL", "c10d", "")
+_library: Any = torch._C._dispatch_library("IMPL", "c10d", "")
 
 _Arguments = dict[str, Any]
 
@@ -92,7 +92,7 @@ def _on_gloo(name: str, job: Job, original: Callable[..., Any], arguments: _Argu
 
 def _make_kernel(name: str, key: str) -> Callable[..., Any]:
     schema = schema_of(f"c10d::{name}")
-    defaults = {argument.name: argument.default_value for argument in schema.arguments}
+    defaults: _Arguments = {argument.name: argument.default_value for argument in schema.arguments}
     returns_outputs = len(schema.returns) == 2
     torchs = torch.library.get_kernel(f"c10d::{name}", key)
 
@@ -104,7 +104,7 @@ def _make_kernel(name: str, key: str) -> Callable[..., Any]:
             backend = groups.unwrapped(gloo)
             if not isinstance(backend, ProcessGroupGloo):  # torch's fake backend, or the user's own
                 return torchs.call_boxed(keys, *values)
-            job = Job(getattr(OpType, _KINDS[name]))
+            job = Job(_KINDS[name])
             job.results = tree_leaves(values[0])
             try:
                 with torch.inference_mode(False):  # or other threads could not write to the views that are made here

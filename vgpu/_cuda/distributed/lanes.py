@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._C._distributed_c10d import OpType, Work
+from torch._C._distributed_c10d import OpType, Work  # type: ignore[attr-defined]
 
 from vgpu._backend import loans
+
+THREAD_NAME = "vgpu collectives"
 
 # Does the part of a call that waits for other ranks. A receive may return the sender's rank.
 Step = Callable[[], Any]
@@ -17,8 +19,8 @@ Step = Callable[[], Any]
 class Job:
     """One call: the Work that its caller gets, and the operands that stay pinned until it ends."""
 
-    def __init__(self, kind: OpType) -> None:
-        self.kind = kind
+    def __init__(self, kind: str) -> None:
+        self._kind = int(getattr(OpType, kind))
         self.results: Sequence[torch.Tensor] = ()
         self._aliases: list[torch.Tensor] = []
 
@@ -32,7 +34,7 @@ class Job:
 
     def begin(self, step: Step) -> None:
         self._step = step
-        self.boxed = torch.ops._vgpu.begin_work.default(list(self.results), int(self.kind))
+        self.boxed = torch.ops._vgpu.begin_work.default(list(self.results), self._kind)
         self.work = Work.unbox(self.boxed)
 
     def run(self) -> None:
@@ -77,11 +79,10 @@ class Lane:
     def holds(self, work: Work) -> bool:
         return any(job.work is work for job in self._jobs.copy())
 
-    def drain(self, seconds: float | None = None) -> None:
+    def drain(self, seconds: float | None = None) -> bool:
+        """Returns whether every job has ended."""
         with self._lock:
             thread = self._thread
         if thread is not None and thread is not threading.current_thread():
             thread.join(seconds)
-
-
-THREAD_NAME = "vgpu collectives"
+        return not self._is_busy

@@ -6,6 +6,7 @@ It is named after its op, and takes the op's arguments in their order.
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -73,7 +74,7 @@ def allreduce_coalesced_(call: Call, tensors: _Tensors, op: Any, *_: Any) -> Ste
         raise TypeError("Tensors must have identical type")
     datas = [call.message(tensor, writable=True) for tensor in tensors]
     reduction = Reduction(op, tensors[0].dtype, call.size)
-    return lambda: [call.all_reduce(data, reduction) for data in datas]
+    return _in_turn([partial(call.all_reduce, data, reduction) for data in datas])
 
 
 def reduce_(call: Call, tensors: _Tensors, op: Any, root: int, *_: Any) -> Step:
@@ -123,7 +124,8 @@ def _reduce_scatter_base_(call: Call, target: Tensor, source: Tensor, op: Any, *
     if source.numel() != target.numel() * call.size:
         raise ValueError("input tensor must be the same size as output size times world size")
     reduction = Reduction(op, source.dtype, call.size)
-    return lambda: [call.reduce(own, part, root, reduction) for root, part in enumerate(whole.tensor_split(call.size))]
+    parts = enumerate(whole.tensor_split(call.size))
+    return _in_turn([partial(call.reduce, own, part, root, reduction) for root, part in parts])
 
 
 def reduce_scatter_tensor_coalesced_(call: Call, targets: _Tensors, sources: _Tensors, op: Any, *_: Any) -> Step:
