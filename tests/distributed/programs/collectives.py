@@ -289,6 +289,9 @@ def check_two_ranks_on_one_card():
     group, card = dist.new_group(), f"cuda:{min(RANK, 1)}"
     with pytest.raises(dist.DistBackendError, match="Duplicate GPU detected : rank 1 and rank 2"):
         dist.all_reduce(torch.ones(1, device=card), group=group)
+    torch.cuda.synchronize()  # has nothing new to tell
+    with pytest.raises(dist.DistBackendError, match="Duplicate GPU detected"):
+        dist.new_group(device_id=torch.device(card))
     dist.destroy_process_group(group)
 
 
@@ -299,8 +302,10 @@ def check_a_missing_call_times_out():
         with pytest.raises(dist.DistBackendError, match="Timed out"):
             dist.all_reduce(mine(1), group=group)
     dist.barrier()
-    with pytest.raises(dist.DistBackendError):
-        dist.all_reduce(mine(1), group=group, async_op=True).wait()
+    if RANK != 0:
+        dist.all_reduce(mine(1), group=group, async_op=True)
+        with pytest.raises(dist.DistBackendError, match="a rank exited, failed or timed out"):
+            torch.cuda.synchronize()
     dist.destroy_process_group(group)
 
 

@@ -83,7 +83,7 @@ class ProcessGroupNCCL(ProcessGroupGloo):
         self.own_messages: dict[str, deque[Any]] = {"send": deque(), "recv": deque()}  # from this rank to itself
         self.batch: list[Work] | None = None  # while calls are being coalesced
         self.failure: str | None = None
-        self.is_closed = False  # by the program, so that its failure is no news
+        self.failure_is_known = False  # to the program, which was told of it or ended the group itself
         self._claimed: set[int] = set()
         self._meet()
 
@@ -151,7 +151,7 @@ class ProcessGroupNCCL(ProcessGroupGloo):
         return all(ended)
 
     def abort(self) -> None:
-        self.is_closed = True
+        self.failure_is_known = True
         self.fail(f"NCCL communicator was aborted on rank {self.rank()}.")
         self.drain()
 
@@ -159,7 +159,7 @@ class ProcessGroupNCCL(ProcessGroupGloo):
         # While an exception is on its way, the peers may never make the matching calls.
         if not self.drain(GRACE_SECONDS if sys.exc_info()[0] else None):
             self.abort()
-        self.is_closed, self.failure = True, self.failure or "this NCCL process group was destroyed"
+        self.failure_is_known, self.failure = True, self.failure or "this NCCL process group was destroyed"
 
     def eager_connect_single_device(self, device: Any) -> None:
         with torch.cuda.device(device):  # raises if there is no such card

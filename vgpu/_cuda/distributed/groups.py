@@ -118,8 +118,9 @@ def _synchronize(original: Any, *device: int) -> None:
     """Waiting for the card is a valid way to wait for its collectives."""
     original(*device)
     for backend in list(_backends.values()):
-        if not backend.is_closed:
-            backend.drain()
+        backend.drain()
+        if backend.failure is not None and not backend.failure_is_known:
+            backend.failure_is_known = True
             backend.check_health()
 
 

@@ -115,6 +115,8 @@ def _make_kernel(name: str, key: str) -> Callable[..., Any]:
                         _on_gloo(name, job, lambda *lent: torchs.call_boxed(keys, *lent), arguments)
             except BaseException:
                 job.unpin()
+                if isinstance(backend, ProcessGroupNCCL):
+                    backend.failure_is_known = backend.failure is not None
                 raise
         return (values[0], job.boxed) if returns_outputs else job.boxed
 
