@@ -23,6 +23,20 @@ def python(source, *, env=None, check=True, timeout=600):
     return result
 
 
+def vgpu_command(*arguments, cwd=ROOT, env=None, status=0, **options):
+    """Run the `vgpu` command, and check its exit status."""
+    command = [sys.executable, "-m", "vgpu", *map(str, arguments)]
+    env = {**os.environ, **(env or {})}
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600, cwd=cwd, env=env, **options)
+    assert result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def write(path, source):
+    path.write_text(textwrap.dedent(source))
+    return path
+
+
 def process_memory(field="VmRSS"):
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) * KiB for line in lines if line.startswith(f"{field}:"))

@@ -1,3 +1,33 @@
-LISTED = {}
-UNLISTED = {}
-ERROR_INPUTS = {}
+"""Where the virtual card departs from OpInfo. Dtypes are regular expressions. docs/cuda.md repeats the list."""
+
+LISTED = {
+    # CUDA source code.
+    "jiterator_unary": ".*",
+    "jiterator_binary": ".*",
+    "jiterator_4inputs_with_extra_args": ".*",
+    "jiterator_binary_return_by_ref": ".*",
+    "jiterator_2inputs_2outputs": ".*",
+    # Listed by default, but torch has it for the CPU only, and a card refuses it too.
+    "sparse.mm.reduce": ".*",
+}
+
+UNLISTED = {
+    # These entries cover some dtypes of an op that takes more.
+    "broadcast_shapes": ".*",
+    "nn.functional.silu.complex": ".*float.*",
+    "bmm.triton_optimized": "complex.*",
+    # Looking for a bool gradient would slow every dropout's backward.
+    "native_dropout_backward": "bool",
+}
+
+# How many of each op's error inputs are exceptions.
+ERROR_INPUTS = {
+    # Torch expects these not to raise, on any device.
+    "clamp_max": 1,
+    "clamp_min": 1,
+    "__rmod__": 1,
+    "__rpow__": 1,
+    "__rsub__": 1,
+    # A card lacks the op, and says that instead.
+    "histogramdd": 1,
+}

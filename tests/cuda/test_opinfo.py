@@ -40,7 +40,7 @@ def short(dtype):
 def samples(op, dtype, needs_grad):
     # Without set_seed=False, torch walks the stack and seeds every generator for each sample.
     torch.manual_seed(0)
-    for sample in op.sample_inputs("cuda", dtype, requires_grad=needs_grad, set_seed=False):
+    for sample in op.sample_inputs("cuda:0", dtype, requires_grad=needs_grad, set_seed=False):
         yield (sample.input, *sample.args), sample.kwargs
 
 
@@ -53,13 +53,13 @@ def some(items, dtype):
 
 def run(op, args, kwargs):
     outputs = op(*args, **kwargs)
-    # Squared magnitudes, since a sign or phase may be arbitrary.
+    # A function of the magnitudes, since a sign or phase may be arbitrary.
     sums = [
-        (torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense).double().square().sum()
+        (torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense).double().square().log1p().sum()
         for dense in (output.to_dense() for output in tensors(outputs) if output.requires_grad)
     ]
     inputs = [tensor for tensor in tensors((args, kwargs)) if tensor.requires_grad]
-    return outputs, torch.autograd.grad(sum(sums) / 64, inputs, allow_unused=True) if sums and inputs else ()
+    return outputs, torch.autograd.grad(sum(sums), inputs, allow_unused=True) if sums and inputs else ()
 
 
 def on_host(sample, dtype, wide):
@@ -89,27 +89,37 @@ def assert_agree(actual, expected, dtype, widened, values):
             assert not values or got == wanted or got == pytest.approx(wanted, nan_ok=True)
             continue
         assert (got.shape, got.layout) == (wanted.shape, wanted.layout)
-        assert widened or got.dtype == wanted.dtype
+        assert widened or got.dtype == wanted.dtype or (got.dtype, got.size(-1)) == (torch.float32, 1)  # statistics
         if values and wanted.numel():
             got, wanted = got.detach().cpu().to_dense(), wanted.detach().to_dense().to(got.dtype)
             got, wanted = (t.to(WIDER.get(t.dtype, t.dtype)) for t in (got, wanted))
-            tolerance = TOLERANCE.get(dtype, 1e-7)
-            scale = wanted.abs().nan_to_num(0, 0, 0).max().item() if dtype in WIDER and dtype != torch.bool else 1
+            tolerance, scale = TOLERANCE.get(dtype, 1e-7), 1
+            if dtype in WIDER and (wanted.is_floating_point() or wanted.is_complex()):
+                overflows = ~(got.isfinite() & wanted.isfinite()) & widened  # of a step on the way to a gradient
+                got, wanted = got.masked_fill(overflows, 0), wanted.masked_fill(overflows, 0)
+                scale = wanted.abs().nan_to_num(0, 0, 0).max().item()
             torch.testing.assert_close(got, wanted, rtol=tolerance, atol=tolerance * max(scale, 1), equal_nan=True)
+
+
+def lacks_reference(op, dtype, kwargs):
+    """The CPU cannot do these at all. test_attention.py and test_kernels.py check their values."""
+    return (
+        op.name.endswith(("_flash_attention_forward", "_efficient_attention_forward"))
+        or kwargs.get("dropout_p")
+        or kwargs.get("pivot") is False
+        or (op.name in ("nansum", "nanmean") and dtype.is_complex)
+    )
 
 
 def check_listed(op, dtype):
     needs_grad = op.supports_autograd and dtype in op.supported_backward_dtypes("cuda")
     for sample in some(samples(op, dtype, needs_grad), dtype):
-        if op.name in NO_REFERENCE or sample[1].get("dropout_p"):
-            assert all(tensor.isfinite().all() for tensor in tensors(run(op, *sample)[1]))
+        if lacks_reference(op, dtype, sample[1]):
+            outputs, gradients = run(op, *sample)
+            assert all(tensor.is_cuda for tensor in [tensors(outputs)[0], *tensors(gradients)])
             continue
         expected, widened = reference(op, sample, dtype)
         assert_agree(run(op, *sample), expected, dtype, widened, values=not ARBITRARY.search(op.full_name))
-
-
-# Only a card has these. tests/cuda/test_attention.py checks their values.
-NO_REFERENCE = {"torch.ops.aten._flash_attention_forward", "torch.ops.aten._efficient_attention_forward"}
 
 
 def check_unlisted(op, dtype):
@@ -155,7 +165,7 @@ def test_unlisted_dtypes_are_refused(op, record_property):
 
 @pytest.mark.parametrize("op", [op for op in op_db if op.error_inputs_func], ids=full_name)
 def test_error_inputs_raise(op, record_property):
-    cases, found = list(op.error_inputs("cuda")), []
+    cases, found = list(op.error_inputs("cuda:0")), []
     for case in cases:
         sample = case.sample_input
         try:

@@ -1,6 +1,7 @@
 """Compilers that would make CUDA code run the graph's ops one by one instead."""
 
 import functools
+import logging
 import sys
 from types import ModuleType
 from typing import Any
@@ -38,4 +39,6 @@ def _bypass_inductor(module: ModuleType) -> None:
 
 def install() -> None:
     torch._C._jit_override_can_fuse_on_gpu(False)
+    # Torch's CPU build would warn every program that makes an optimizer.
+    logging.getLogger("torch.utils.flop_counter").addFilter(lambda record: "triton not found" not in str(record.msg))
     register_post_import_hook(_bypass_inductor, "torch._inductor.compile_fx")

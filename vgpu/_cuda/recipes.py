@@ -11,7 +11,7 @@ from vgpu._cuda.rules import availability
 from vgpu.bridge._recipe import Recipe, Route, When
 
 _BLAS = {*widening.PRODUCTS, "addmv", "dot", "vdot", "_int_mm", "_scaled_mm"}
-_USED_BY_OUR_RNN = {"mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"}
+_RNN_OPS = {"mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"}  # a card lacks these, but our recurrent layers use them
 
 
 def _mask(dtypes: Iterable[torch.dtype]) -> int:
@@ -42,10 +42,9 @@ def _follow_torchs_table(chosen: routes.Routes) -> None:
                 chosen[op, prefix] = Recipe(Route.DEVICE) if is_composite else Recipe(checked_when=When.ALWAYS)
                 if not is_composite:
                     availability.unsupported.add((op, prefix))
-            elif f"{prefix}CPU" in keys and f"{prefix}CUDA" not in keys and not is_composite:
-                if op not in _USED_BY_OUR_RNN:
-                    chosen[op, prefix] = Recipe(checked_when=When.ALWAYS)
-                    availability.missing.add((op, prefix))
+            elif f"{prefix}CPU" in keys and f"{prefix}CUDA" not in keys and not (is_composite or op in _RNN_OPS):
+                chosen[op, prefix] = Recipe(checked_when=When.ALWAYS)
+                availability.missing.add((op, prefix))
     for entry in native_code.built_in - chosen.keys():
         chosen[entry] = Recipe(checked_when=When.ALWAYS)
 

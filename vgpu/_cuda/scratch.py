@@ -1,6 +1,6 @@
 """The temporaries that CUDA's kernels take from the caching allocator, where they can be known.
 
-The reductions' follow torch's Reduce.cuh and match two recordings. The rest are read from torch's source.
+Recordings from real cards confirm the reductions' and a small indexing backward's. The rest are from torch's source.
 """
 
 import math
@@ -145,8 +145,8 @@ def _sorting(count: int, key_bytes: int = 8) -> Iterator[int]:
 @_takes(Scratch.ALWAYS, "_index_put_impl_")
 def _accumulation(call: Call) -> Iterator[int]:
     if call["accumulate"] and (sizes := [index.numel() for index in call["indices"] if index is not None]):
-        yield max(sizes) * 8
-        yield from _sorting(max(sizes))
+        yield from [max(sizes) * 8] * 4  # the places and where they came from, before and after sorting
+        yield 1 if max(sizes) <= 4096 else max(sizes) * 16  # the radix sort's second buffers
 
 
 @_takes(Scratch.ALWAYS, "embedding_dense_backward")

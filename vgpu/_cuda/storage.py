@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from vgpu._cuda.runtime import unsupported
+from vgpu.bridge._build import find_torch
 from vgpu.bridge._library import library
 
 _Base: Any = torch._C.StorageBase
@@ -46,5 +47,5 @@ def install() -> None:
     storage: Any = torch.UntypedStorage
     storage.__new__, storage.resize_ = staticmethod(_new), _resize
     storage._share_cuda_ = storage._new_shared_cuda = staticmethod(unsupported.refusal(unsupported.IPC))
-    if not torch.__config__.show().count("USE_CUDA=ON") and not torch.__config__.show().count("USE_CUDA=1"):
+    if not (find_torch().folder / "lib" / "libtorch_cuda.so").exists():
         _allow_legacy_types()

@@ -13,7 +13,7 @@ SLOW_HALVES = tuple(
     if not any(_capabilities.get(name) for name in instructions)
 )
 
-PRODUCTS = ["mm", "addmm", "_addmm_activation", "bmm", "baddbmm", "addbmm"]
+PRODUCTS = "mm addmm _addmm_activation bmm baddbmm addbmm".split()
 _CONVOLUTIONS = ["convolution", "_convolution", "convolution_backward"]
 
 # By name: every overload and the in-place form.
@@ -23,34 +23,17 @@ _TABLE: tuple[tuple[tuple[torch.dtype, ...], list[str]], ...] = (
     ((COMPLEX_HALF,), _CONVOLUTIONS),
     (
         (COMPLEX_HALF,),
-        [
-            "acos",
-            "acosh",
-            "asin",
-            "asinh",
-            "atan",
-            "atanh",
-            "cos",
-            "cosh",
-            "sin",
-            "sinh",
-            "tan",
-            "tanh",
-            "exp",
-            "log",
-            "logaddexp",
-            "pow",
-        ],
+        "acos acosh asin asinh atan atanh cos cosh sin sinh tan tanh exp log logaddexp pow".split(),
     ),
-    ((COMPLEX_HALF,), ["div", "reciprocal", "rsqrt", "sqrt", "lerp", "angle", "sigmoid", "prod", "sum", "trace"]),
+    ((COMPLEX_HALF,), "div reciprocal rsqrt sqrt lerp angle sigmoid prod sum trace".split()),
     ((COMPLEX_HALF,), ["sigmoid_backward", "tanh_backward"]),
     ((*_HALVES, COMPLEX_HALF), ["_fft_r2c", "_fft_c2c", "_fft_c2r"]),
-    (_HALVES, ["avg_pool3d", "avg_pool3d_backward", "multi_margin_loss", "multi_margin_loss_backward"]),
+    (_HALVES, "avg_pool3d avg_pool3d_backward multi_margin_loss multi_margin_loss_backward".split()),
     (_HALVES, ["multilabel_margin_loss_forward", "multilabel_margin_loss_backward"]),
     (_HALVES, ["_upsample_bilinear2d_aa", "_upsample_bilinear2d_aa_backward"]),
     (_HALVES, ["_upsample_bicubic2d_aa", "_upsample_bicubic2d_aa_backward"]),
     (_HALVES, ["native_layer_norm", "native_layer_norm_backward"]),  # for its float32 statistics
-    ((HALF,), ["rrelu_with_noise", "round", "polygamma", "_softmax_backward_data", "_log_softmax_backward_data"]),
+    ((HALF,), "rrelu_with_noise round polygamma _softmax_backward_data _log_softmax_backward_data".split()),
     ((torch.bool,), ["abs", "trace"]),
     ((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64), ["histc"]),
 )

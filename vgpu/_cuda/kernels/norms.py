@@ -1,9 +1,15 @@
-"""Fused RMS norm, and the steps of batch norm that `SyncBatchNorm` takes one at a time."""
+"""Fused RMS norm, batch norm in half precision, and the steps of it that `SyncBatchNorm` takes one at a time."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from vgpu._cuda.kernels.table import deliver, kernel, wide
+
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 @kernel("_fused_rms_norm")
@@ -28,6 +34,39 @@ def _rms_norm_backward(
     if wanted[1] and weight is not None:
         to_weight = (gradient * normal).sum_to_size(weight.shape).to(weight.dtype)
     return to_source, to_weight
+
+
+def _in_float32(tensors: tuple[Any, ...]) -> list[Any]:
+    return [wide(tensor) if isinstance(tensor, Tensor) else tensor for tensor in tensors]
+
+
+def _batch_norm(op: Callable[..., Any], source: Tensor, *arguments: Any) -> Any:
+    """A card keeps the statistics of half-precision input in float32. The CPU does if the parameters are float32."""
+    widened = _in_float32(arguments)
+    widened[0] = torch.ones(source.size(1), device="cpu", dtype=torch.float32) if widened[0] is None else widened[0]
+    results = op(source, *widened)
+    for running, updated in zip(arguments[2:4], widened[2:4], strict=True):
+        if updated is not running:
+            running.copy_(updated)
+    return results
+
+
+for _name in ("native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"):
+    kernel(_name, dtypes=_HALVES)(partial(_batch_norm, getattr(torch.ops.aten, _name).default))
+kernel("_native_batch_norm_legit.no_stats", dtypes=_HALVES)(
+    partial(_batch_norm, torch.ops.aten._native_batch_norm_legit.no_stats)
+)
+
+
+def _batch_norm_backward(op: Callable[..., Any], gradient: Tensor, source: Tensor, *arguments: Any) -> Any:
+    weight, widened = arguments[0], _in_float32(arguments)
+    widened[0] = torch.ones(source.size(1), device="cpu", dtype=torch.float32) if weight is None else widened[0]
+    to_source, *others = op(gradient, source, *widened)
+    return to_source, *(part if part is None or weight is None else part.to(weight.dtype) for part in others)
+
+
+for _name in ("native_batch_norm_backward", "batch_norm_backward"):
+    kernel(_name, dtypes=_HALVES)(partial(_batch_norm_backward, getattr(torch.ops.aten, _name).default))
 
 
 def _others(source: Tensor) -> list[int]:

@@ -15,7 +15,7 @@ using torch::jit::Stack;
 
 // Our Python shape functions, for ops whose results depend on values (vgpu/_fit/shapes.py).
 constexpr c10::DispatchKey kShapeKey = c10::DispatchKey::PrivateUse2;
-constexpr size_t kMostZeroedBytes = size_t{1} << 30;
+constexpr size_t kMostZeroedBytes = size_t{1} << 30, kMostFilledHostBytes = 16 << 20;
 
 // The weak references keep the addresses from being used again.
 auto& unknown_storages = *new std::unordered_map<const void*, c10::weak_intrusive_ptr<c10::StorageImpl>>;
@@ -49,7 +49,7 @@ bool any_tensor(Arguments values, Test&& test) {
 
 // Ones keep divisions and logarithms finite, and zeros are valid indices.
 void fill_with_stand_ins(const at::Tensor& tensor) {
-  if (tensor.is_cuda() ? is_hollow(tensor) : tensor.nbytes() > largest_computed) return;
+  if (tensor.is_cuda() ? is_hollow(tensor) : tensor.nbytes() > kMostFilledHostBytes) return;
   tensor.fill_(tensor.is_floating_point() ? 1 : 0);
 }
 

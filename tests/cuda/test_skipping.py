@@ -1,0 +1,51 @@
+"""`vgpu fit` gives the figures of `vgpu run` only if a skipped op books what the computed one does."""
+
+import contextlib
+import re
+
+import pytest
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+
+from tests.cuda.test_opinfo import full_name, samples, some
+from tests.device.compare import tensors
+from vgpu._fit import shapes
+from vgpu.bridge._library import library
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+# What these book depends on values, or they do not run on a virtual card.
+LEFT_OUT = re.compile(r"^(cov|linalg.eig|masked_scatter|index_fill|to_sparse|sparse.mm.reduce|jiterator.*)$")
+
+
+@contextlib.contextmanager
+def skipping_everything():
+    library().vgpu_set_largest_computed(0)
+    try:
+        yield
+    finally:
+        library().vgpu_set_largest_computed(2**64 - 1)
+
+
+def booked(op, args, kwargs):
+    before = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
+    outputs = tensors(op(*args, **kwargs))
+    roots = [output for output in outputs if output.requires_grad and output.layout == torch.strided]
+    leaves = [tensor for tensor in tensors((args, kwargs)) if tensor.requires_grad]
+    if roots and leaves:
+        outputs += tensors(torch.autograd.grad(roots, leaves, list(map(torch.ones_like, roots)), allow_unused=True))
+    after = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
+    return [(list(output.shape), output.dtype) for output in outputs], after - before
+
+
+@pytest.mark.parametrize("op", [op for op in op_db if not LEFT_OUT.search(op.full_name)], ids=full_name)
+def test_a_skipped_op_books_what_a_computed_one_does(op):
+    shapes.worst_cases.clear()
+    for dtype in op.supported_dtypes("cuda") & {torch.float32, torch.float16}:
+        needs_grad = op.supports_autograd and dtype in op.supported_backward_dtypes("cuda")
+        for args, kwargs in some(samples(op, dtype, needs_grad), torch.float16):
+            booked(op, args, kwargs)  # which may make a workspace
+            computed = booked(op, args, kwargs)
+            with skipping_everything():
+                skipped = booked(op, args, kwargs)
+            assert skipped == computed or (shapes.worst_cases and skipped[1] >= computed[1]), f"{skipped} {computed}"

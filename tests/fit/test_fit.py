@@ -1,0 +1,162 @@
+import json
+import re
+
+import pytest
+
+from tests.helpers import ROOT, GiB, vgpu_command, write
+
+TRACES = ROOT.parent / "shared" / "traces"
+
+
+def fit(tmp_path, source, *options, status=0):
+    result = vgpu_command("fit", "--json", *options, write(tmp_path / "job.py", source), cwd=tmp_path, status=status)
+    return json.loads(result.stdout), result.stderr
+
+
+TRAINING = """
+    import itertools, torch
+    with torch.device("cuda"):
+        model = torch.nn.Sequential(*(torch.nn.Linear(16384, 16384, bias=False) for _ in range(4)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in itertools.count(1):
+        try:
+            loss = model(torch.randn(8, 16384, device="cuda")).square().mean()
+            assert torch.isfinite(loss) and loss.item() > 0
+            print("step", step)
+            loss.backward(), optimizer.step(), optimizer.zero_grad()
+        except BaseException:
+            print("caught")
+"""
+
+
+def test_an_endless_job_stops_by_itself_and_is_split(tmp_path):
+    report, stderr = fit(tmp_path, TRAINING, "--html", "page.html")
+    split = {kind: round(size / GiB) for kind, size in report["split"].items() if size > GiB / 2}
+    assert split == {"parameters": 4, "gradients": 4, "optimizer_state": 8, "temporaries": 4}
+    assert report["fits"] and report["split"]["workspaces"] == 2 * 8_519_680
+    assert "job.py:11" in report["lines"][0]["where"] and "job.py:11" in (tmp_path / "page.html").read_text()
+    assert "step 4" in stderr and "step 7" not in stderr and "caught" not in stderr
+
+
+def test_a_job_that_does_not_fit_gets_its_full_peak(tmp_path):
+    report, stderr = fit(tmp_path, TRAINING, "--card", "t4", "--steps", "2", status=1)
+    assert report["fits"] is False and round(report["peak_allocated"] / GiB) == 20 and report["spare"] < -5 * GiB
+    assert {card["card"]: card["fits"] for card in report["cards"]}["l4"] and "step 3" not in stderr
+
+
+@pytest.mark.parametrize(
+    ("source", "complaint"),
+    [
+        ("import torch; torch.ones(4096, 4096).cuda() @ torch.ones(5, 5).cuda()", "the script failed"),
+        ("import torch; torch.ones(4096, 4096).cuda() + torch.ones(4096, 4096)", "the script failed"),
+        ("print(1)", "no tensor on a card"),
+    ],
+)
+def test_a_failed_script_has_its_own_status(tmp_path, source, complaint):
+    report, _ = fit(tmp_path, source, status=3)
+    assert report["fits"] is None and complaint in report["error"]
+
+
+MODELS = """
+    import torch, transformers
+    from torch import nn
+
+    def train(model, loss_of, dtype, **options):
+        optimizer = torch.optim.AdamW(model.cuda().parameters(), **options)
+        scaler = torch.amp.GradScaler(enabled=dtype == torch.half, init_scale=2.0)
+        for _ in range(2):
+            with torch.autocast("cuda", dtype, enabled=dtype is not None):
+                loss = loss_of(model)
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+        stats = torch.cuda.memory_stats()
+        print("figures", [stats[f"{a}_bytes.all.{b}"] for a in ("allocated", "reserved") for b in ("peak", "allocated")])
+        torch.cuda.reset_peak_memory_stats()
+
+    ids = torch.randint(2000, (4, 160)).cuda()
+    sizes = dict(vocab_size=2000, hidden_size=512, num_hidden_layers=1, num_attention_heads=8, intermediate_size=1024)
+    language = lambda model: model(input_ids=ids, labels=ids).loss
+    train(transformers.LlamaForCausalLM(transformers.LlamaConfig(num_key_value_heads=2, **sizes)), language, torch.bfloat16)
+    train(transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)), language, torch.half, fused=True)
+    train(transformers.BertForMaskedLM(transformers.BertConfig(**sizes)), language, None)
+    images = torch.randn(8, 3, 64, 64).cuda()
+    vision = nn.Sequential(nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ReLU(True), nn.MaxPool2d(2), nn.Conv2d(32, 8, 1))
+    train(vision, lambda model: nn.functional.mse_loss(model(images), images.new_zeros(8, 8, 31, 31)), torch.half)
+    train(nn.LSTM(256, 256, 2), lambda model: model(torch.ones(20, 64, 256).cuda())[0].mean(), None)
+"""
+
+
+def test_fit_and_run_give_the_same_figures(tmp_path):
+    _, forecast = fit(tmp_path, MODELS, "--steps", "99")
+    real = re.findall("figures.*", vgpu_command("run", tmp_path / "job.py").stdout)
+    assert len(real) == 5 and re.findall("figures.*", forecast) == real
+
+
+SELECTION = """
+    import torch
+    x = torch.randn(1024, 1024, device="cuda")
+    known = torch.arange(1024, device="cuda") < 10
+    assert x[known].shape == (10, 1024) and torch.isfinite(x).all() and not x.isnan().any()
+    rare = x > 3
+    picked = x[rare]
+    assert len(picked) == len(rare.nonzero()) == rare.sum().item()
+    x[rare] = picked * 2
+    print("picked", len(picked))
+"""
+
+
+def test_shapes_that_depend_on_skipped_values_take_the_worst_case(tmp_path):
+    report, stderr = fit(tmp_path, SELECTION)
+    assert f"picked {1024 * 1024}" in stderr and any("worst case" in note for note in report["notes"])
+    report, stderr = fit(tmp_path, SELECTION, "--compute")
+    assert int(re.search(r"picked (\d+)", stderr)[1]) < 2000 and not any("worst case" in n for n in report["notes"])
+
+
+SAVING = """
+    import os, pathlib, pickle, shutil, numpy, torch, safetensors.torch
+    from torch import save
+
+    layer = torch.nn.Linear(1024, 1024).cuda()
+    state = layer.state_dict()
+    save(state, "plain")
+    assert torch.load("plain")["weight"].shape == (1024, 1024)
+    with open("opened", "wb") as file:
+        torch.save(state, file)
+    torch.save(state, f="new.tmp")
+    os.replace("replaced", "replaced.old"), os.replace("new.tmp", "replaced"), os.remove("replaced.old")
+    safetensors.torch.save_file(state, "safe")
+    torch.jit.script(layer).save("scripted")
+    numpy.save("array.npy", state["weight"].cpu().numpy())
+    pathlib.Path("pickled").write_bytes(pickle.dumps(state))
+    shutil.copy("plain", "copied"), pathlib.Path("removed").unlink(), shutil.rmtree("folder")
+    torch.save(state, "fresh.tmp"), os.rename("fresh.tmp", "fresh")
+    assert os.path.exists("fresh")
+    pathlib.Path("log").write_text("a new file")
+"""
+
+
+def test_the_users_files_are_left_as_they_were(tmp_path):
+    (tmp_path / "folder").mkdir()
+    names = "plain opened replaced safe scripted array.npy pickled copied removed folder/inner".split()
+    for name in names:
+        (tmp_path / name).write_text("trained")
+    report, _ = fit(tmp_path, SAVING)
+    found = {str(path.relative_to(tmp_path)): path for path in tmp_path.rglob("*") if path.is_file()}
+    assert found.keys() == {*names, "job.py", "log"} and {found[name].read_bytes() for name in names} == {b"trained"}
+    assert any("left as they were" in note for note in report["notes"])
+
+
+@pytest.mark.skipif(not TRACES.is_dir(), reason="the recordings in ../shared are absent")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "magma-lm",
+        *(f"wedsonlin-{job}" for job in "infer-128 infer-256 infer-1024 train-128 train-512 train-1024".split()),
+    ],
+)
+def test_recorded_workloads(name):
+    row = re.search(rf"\| {name} \|.*?\| \d+ \| (\d+) \| (\d+) \|", (TRACES / "README.md").read_text())
+    result = vgpu_command("fit", "--steps", "99", ROOT / "tests/fit/recorded_workloads.py", name)
+    assert json.loads(result.stdout.splitlines()[0]) == pytest.approx([int(row[1]), int(row[2])], rel=1e-4)
