@@ -5,6 +5,7 @@ import pytest
 import torch
 import tvm_ffi
 from torch.utils import dlpack
+from torch.utils.dlpack import to_dlpack  # perhaps before the device exists
 
 import vgpu
 from tests.helpers import MiB
@@ -83,7 +84,7 @@ def test_host_view_refusals(device):
 CONSUMERS = {
     "numpy": np.from_dlpack,
     "torch": lambda tensor: torch.from_dlpack(tensor).numpy(),
-    "capsule": lambda tensor: torch.from_dlpack(dlpack.to_dlpack(tensor)).numpy(),
+    "capsule": lambda tensor: torch.from_dlpack(to_dlpack(tensor)).numpy(),
     "tvm_ffi": lambda tensor: np.from_dlpack(tvm_ffi.from_dlpack(tensor)),
     "tvm_ffi_call": lambda tensor: tvm_ffi.get_global_func("testing.echo")(tensor).numpy(),
 }

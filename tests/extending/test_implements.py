@@ -110,6 +110,9 @@ def test_in_place_ops_and_results(device):
         assert x.exp().device == device and x.exp().tolist() == [18, 2]
     with vgpu.implements(aten.exp.default, lambda *_: None), pytest.raises(TypeError, match="returned None"):
         x.exp()
+    with vgpu.implements(aten._to_copy.default, lambda *_, **options: torch.ones(1)):
+        moved = x.double()  # moving the result takes the same op
+    assert moved.device == device
     for op in (aten._to_copy.default, aten.copy_.default, aten._local_scalar_dense.default, aten.view.default):
         with vgpu.implements(op, lambda super_fn, *args, **kwargs: super_fn(*args, **kwargs)):
             assert x.cpu().is_cpu and x.view(2, 1)[0].item() == 9

@@ -12,6 +12,7 @@ import torch
 from torch.utils import dlpack
 
 from vgpu._backend import loans, pools
+from vgpu._backend.libraries.safetensors_files import replace_everywhere
 from vgpu.bridge._library import library
 
 
@@ -78,11 +79,8 @@ def adapt_c_tables() -> None:
 
 
 def install() -> None:
-    core: Any = torch._C
-    core._to_dlpack_versioned = _as_host_memory(core._to_dlpack_versioned)
-    core._to_dlpack = _as_host_memory(core._to_dlpack)
-    from_dlpack = _onto_the_device(dlpack.from_dlpack)
-    for module in (torch, dlpack):
-        vars(module).update(to_dlpack=core._to_dlpack, from_dlpack=from_dlpack)
+    for export in (torch._C._to_dlpack, torch._C._to_dlpack_versioned):
+        replace_everywhere(export, _as_host_memory(export))
+    replace_everywhere(dlpack.from_dlpack, _onto_the_device(dlpack.from_dlpack))
     _report_host_memory()
     adapt_c_tables()

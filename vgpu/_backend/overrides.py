@@ -130,23 +130,34 @@ class _Chain:
             def last(*args: Any, **kwargs: Any) -> Any:
                 args, kwargs = self._with_numbers_wrapped(args, kwargs)
                 result = built_in.call_boxed(keys, *args, **kwargs)
-                host_results.extend(t for t in tree_leaves(result) if isinstance(t, torch.Tensor) and t.is_cpu)
+                host_results.extend(tensor for tensor in _tensors_in(result) if tensor.is_cpu)
                 return result
 
-            operands = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
+            operands = _tensors_in((args, kwargs))
             waiting = [entry for entry in self.overrides if entry[0] not in _running.owners]
             # Above autograd the operands may be a tracer's, or wrappers such as DTensor, which have no memory.
             if not waiting or (key != BACKEND and not all(map(pools.address_of_pool, _on_device(operands)))):
                 return last(*args, **kwargs)
             call: Kernel = last
             for owner, override in waiting:
-                call = _bind(owner, override, call)
-            result = self._checked(call(*args, **kwargs), args, kwargs, operands, host_results)
+                call = self._bind(owner, override, call, host_results)
+            result = call(*args, **kwargs)
             if key != BACKEND and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands):
                 return self._with_gradient(result, lambda: last(*args, **kwargs))
             return result
 
         return kernel
+
+    def _bind(self, owner: object, override: Kernel, super_fn: Kernel, host_results: list[Any]) -> Kernel:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            outer = _running.owners
+            _running.owners = (*outer, owner)
+            try:
+                return self._checked(override(super_fn, *args, **kwargs), args, kwargs, host_results)
+            finally:
+                _running.owners = outer
+
+        return call
 
     def _with_numbers_wrapped(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """The 2 of `x + 2` reaches a Python kernel as a number, and must go back as the tensor that it was."""
@@ -161,7 +172,7 @@ class _Chain:
         named = [wrap(argument.name, value) for argument, value in zip(self._schema.arguments, args, strict=False)]
         return (*named, *args[len(named) :]), {name: wrap(name, value) for name, value in kwargs.items()}
 
-    def _checked(self, result: Any, args: Any, kwargs: Any, operands: list[Any], host_results: list[Any]) -> Any:
+    def _checked(self, result: Any, args: Any, kwargs: Any, host_results: list[Any]) -> Any:
         """Arrays and CPU tensors are moved to the device, and an op that returns its operand need not."""
         returns = self._schema.returns
         if result is None and returns:
@@ -173,6 +184,7 @@ class _Chain:
                 raise TypeError(f"the kernel for {self._op} returned None, but the op is {self._schema}")
         if not any("Tensor" in str(value.type) for value in returns):
             return result
+        operands = _tensors_in((args, kwargs))
         device = kwargs.get("device") or next((t.device for t in _on_device(operands)), None)
         device = device or next((value for value in args if isinstance(value, torch.device)), pools.NAME)
 
@@ -186,7 +198,7 @@ class _Chain:
 
     def _with_gradient(self, result: Any, built_in: Callable[[], Any]) -> Any:
         """A result that autograd did not see being made gets the gradient of the built-in op's."""
-        tensors = [t for t in tree_leaves(result) if isinstance(t, torch.Tensor)]
+        tensors = _tensors_in(result)
         if any(t.requires_grad for t in tensors) or not any(t.is_floating_point() or t.is_complex() for t in tensors):
             return result
         if self._schema.is_mutable:
@@ -218,13 +230,5 @@ def _on_device(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return [tensor for tensor in tensors if tensor.device.type == pools.NAME]
 
 
-def _bind(owner: object, override: Kernel, super_fn: Kernel) -> Kernel:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        outer = _running.owners
-        _running.owners = (*outer, owner)
-        try:
-            return override(super_fn, *args, **kwargs)
-        finally:
-            _running.owners = outer
-
-    return call
+def _tensors_in(values: Any) -> list[torch.Tensor]:
+    return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]

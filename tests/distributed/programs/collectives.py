@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+import torch.distributed._symmetric_memory as symmetric_memory
 from torch.distributed import ReduceOp
 
 from tests.distributed.programs.common import RANK, SIZE, equal, main
@@ -277,6 +278,7 @@ def check_refusals():
         (ValueError, "world_size times", lambda: dist.all_gather_into_tensor(zeros(SIZE + 1), zeros(1))),
         (RuntimeError, "sparse tensors", lambda: dist.all_reduce(zeros(2).to_sparse())),
         (RuntimeError, "does not support recvAnysource", lambda: dist.recv(zeros(1))),
+        (NotImplementedError, "symmetric memory", lambda: symmetric_memory.empty(1, device="cuda")),
         (RuntimeError, "Split sizes", lambda: dist.all_to_all_single(zeros(3), zeros(3), [1, 1, 2], [1, 1, 1])),
     ]:
         with pytest.raises(error, match=text):

@@ -13,6 +13,7 @@ dist.init_process_group("nccl")  # with a timeout of ten minutes
 other = dist.new_group([0, 1])
 tensor = torch.ones(3, device="cuda")
 dist.all_reduce(tensor)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1).cuda(), process_group=dist.new_group())
 dist.barrier(dist.new_group(backend="gloo"))
 if rank == 2:
     os.kill(os.getpid(), signal.SIGKILL)
@@ -20,6 +21,8 @@ with pytest.raises(dist.DistBackendError, match="a rank exited"):
     dist.irecv(tensor, rank + 1).wait()
 with pytest.raises(dist.DistBackendError, match="a rank exited"):
     dist.all_reduce(tensor)
+with pytest.raises(RuntimeError, match="a rank exited"):
+    model(tensor).backward()
 dist.barrier(other)
 if rank == 0:
     dist.irecv(tensor, 1, group=other)  # never matched, and must not keep the process alive

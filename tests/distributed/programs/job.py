@@ -3,6 +3,7 @@
 import os
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -21,6 +22,9 @@ def step(wrap, device):
     wrapped(BATCH.chunk(2)[dist.get_rank()].to(device)).square().mean().backward()
     torch.testing.assert_close(model.weight.grad.cpu(), expected)
     sys.stdout.write(f"rank {dist.get_rank()}: {dist.get_backend()} on {model.weight.device} in {budget()} MiB\n")
+    if dist.get_debug_level() == dist.DebugLevel.DETAIL:
+        with pytest.raises(RuntimeError, match="Detected mismatch between collectives"):
+            dist.all_reduce(torch.ones(1 + dist.get_rank(), device=device))
     dist.destroy_process_group()
 
 

@@ -2,27 +2,34 @@
 
 import sys
 from datetime import timedelta
+from types import ModuleType
 
 import torch
+from wrapt import register_post_import_hook
 
-from vgpu._cuda.distributed import budget
+from vgpu._cuda.distributed import backend, budget, groups, kernels
+from vgpu._cuda.runtime import unsupported
 from vgpu.bridge._library import library
 
 _TIMEOUT = timedelta(minutes=10)
 
 
-def map_nccl_to(backend: type) -> None:
-    """From now on "nccl" makes a `backend(store, rank, size, options)`, where options is a `backend.Options()`."""
+def map_nccl_to(backend_class: type) -> None:
+    """From now on "nccl" makes a `backend_class(store, rank, size, backend_class.Options())`."""
     c10d = torch.distributed.distributed_c10d
     variants = ["ProcessGroupNCCL2", "ProcessGroupNCCLLazy"] if hasattr(c10d, "_create_nccl2_process_group") else []
     for module in (torch._C._distributed_c10d, c10d, torch.distributed):
-        vars(module).update(dict.fromkeys(["ProcessGroupNCCL", *variants], backend))
+        vars(module).update(dict.fromkeys(["ProcessGroupNCCL", *variants], backend_class))
+
+
+def _refuse_symmetric_memory(module: ModuleType) -> None:
+    refuse = unsupported.refusal("symmetric memory (it maps one card's memory into the other ranks)")
+    vars(module).update(empty=refuse, rendezvous=refuse)
+    module._SymmetricMemory.empty_strided_p2p = module._SymmetricMemory.rendezvous = staticmethod(refuse)
 
 
 def install() -> None:
     """Call it before the routes are registered, while the c10d ops still have torch's own kernels."""
-    from vgpu._cuda.distributed import backend, groups, kernels
-
     library().vgpu_register_collectives()
     c10d = torch.distributed.distributed_c10d
     vars(c10d).update(_NCCL_AVAILABLE=True, default_pg_nccl_timeout=_TIMEOUT)
@@ -31,3 +38,4 @@ def install() -> None:
     groups.install()
     kernels.install()
     budget.install()
+    register_post_import_hook(_refuse_symmetric_memory, "torch.distributed._symmetric_memory")

@@ -190,6 +190,7 @@ class ProcessGroupNCCL(ProcessGroupGloo):
     _get_backend_name = name
     _comm_ptr = unsupported.refusal("raw NCCL communicators")
     register_mem_pool = deregister_mem_pool = unsupported.refusal("registering memory pools with NCCL")
+    mem_allocator = property(unsupported.refusal("NCCL's memory allocator"))  # type: ignore[assignment]
     _start_time_estimate = _end_time_estimate = unsupported.refusal("NCCL's time estimates")
 
 

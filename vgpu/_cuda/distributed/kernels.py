@@ -1,10 +1,10 @@
-"""The CUDA kernels of the c10d ops, which choose by the group's backend: NCCL, gloo, or another."""
+"""The CUDA kernels of the c10d ops, which choose by the group's backend: NCCL, gloo, torch's fake, or another."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C._distributed_c10d import ProcessGroup, ProcessGroupGloo, Work
+from torch._C._distributed_c10d import FakeProcessGroup, ProcessGroup, ProcessGroupGloo, Work
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from vgpu._backend.overrides import overriding
@@ -102,10 +102,15 @@ def _make_kernel(name: str, key: str) -> Callable[..., Any]:
         with torch._C.DisableTorchFunction():
             gloo = group._get_backend(_CUDA)
             backend = groups.unwrapped(gloo)
-            if not isinstance(backend, ProcessGroupGloo):  # torch's fake backend, or the user's own
+            if not isinstance(backend, ProcessGroupGloo | FakeProcessGroup):  # the user's own
                 return torchs.call_boxed(keys, *values)
             job = Job(_KINDS[name])
             job.results = tree_leaves(values[0])
+            if isinstance(backend, FakeProcessGroup):  # its own futures have no value, which DDP needs
+                torchs.call_boxed(keys, *values)
+                job.begin(lambda: None)
+                job.run()
+                return (values[0], job.boxed) if returns_outputs else job.boxed
             try:
                 with torch.inference_mode(False):  # or other threads could not write to the views that are made here
                     if isinstance(backend, ProcessGroupNCCL):
