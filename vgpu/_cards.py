@@ -48,7 +48,8 @@ CARDS = _load()
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"nvidia|geforce|tesla|sxm\d?|hbm\de?|[\W_]|(?<=\dg)i?b$", "", name.lower())
+    bare = re.sub(r"nvidia|geforce|tesla|sxm\d?|hbm\de?|[\W_]", "", name.lower())
+    return re.sub(r"(?<=\d)g(i?b)?$", "g", bare)
 
 
 def find_card(name: str) -> Card:

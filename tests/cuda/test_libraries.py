@@ -28,6 +28,7 @@ def test_trainer_in_fp16_resumes_exactly(tmp_path):
         arguments = transformers.TrainingArguments(
             tmp_path, max_steps=4, save_steps=2, fp16=True, per_device_train_batch_size=2, report_to=[]
         )
+        arguments._n_gpu = 1  # under DataParallel, Trainer restores the first card's generator only
         trainer = transformers.Trainer(transformers.GPT2LMHeadModel(config), arguments, train_dataset=data)
         trainer.train(**options)
         assert trainer.model.device.type == "cuda" and trainer.accelerator.scaler.is_enabled()

@@ -14,8 +14,11 @@ from vgpu.bridge._library import library
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-# What these book depends on values, or they do not run on a virtual card.
-LEFT_OUT = re.compile(r"^(cov|linalg.eig|masked_scatter|index_fill|to_sparse|sparse.mm.reduce|jiterator.*)$")
+LEFT_OUT = re.compile(
+    r"^(cov|linalg.eig|masked_scatter|index_fill|to_sparse|.*ctc_loss|.*max_unpool2d.grad"  # depend on values
+    r"|sparse.mm.reduce|jiterator.*"  # do not run on a virtual card
+    r"|.*embedding_bag)$"  # its Meta kernel gives an index for each bag that the CPU's kernel leaves out
+)
 
 
 @contextlib.contextmanager

@@ -24,7 +24,7 @@ TRAINING = """
             assert torch.isfinite(loss) and loss.item() > 0
             print("step", step)
             loss.backward(), optimizer.step(), optimizer.zero_grad()
-        except BaseException:
+        except SystemExit:
             print("caught")
 """
 
@@ -72,13 +72,14 @@ MODELS = """
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
         stats = torch.cuda.memory_stats()
-        print("figures", [stats[f"{a}_bytes.all.{b}"] for a in ("allocated", "reserved") for b in ("peak", "allocated")])
+        print("figures", stats["allocated_bytes.all.peak"], stats["reserved_bytes.all.peak"])
         torch.cuda.reset_peak_memory_stats()
 
     ids = torch.randint(2000, (4, 160)).cuda()
     sizes = dict(vocab_size=2000, hidden_size=512, num_hidden_layers=1, num_attention_heads=8, intermediate_size=1024)
     language = lambda model: model(input_ids=ids, labels=ids).loss
-    train(transformers.LlamaForCausalLM(transformers.LlamaConfig(num_key_value_heads=2, **sizes)), language, torch.bfloat16)
+    llama = transformers.LlamaConfig(num_key_value_heads=2, **sizes)
+    train(transformers.LlamaForCausalLM(llama), language, torch.bfloat16)
     train(transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)), language, torch.half, fused=True)
     train(transformers.BertForMaskedLM(transformers.BertConfig(**sizes)), language, None)
     images = torch.randn(8, 3, 64, 64).cuda()
@@ -148,14 +149,11 @@ def test_the_users_files_are_left_as_they_were(tmp_path):
     assert any("left as they were" in note for note in report["notes"])
 
 
+JOBS = "infer-128 infer-256 infer-1024 train-128 train-512 train-1024".split()
+
+
 @pytest.mark.skipif(not TRACES.is_dir(), reason="the recordings in ../shared are absent")
-@pytest.mark.parametrize(
-    "name",
-    [
-        "magma-lm",
-        *(f"wedsonlin-{job}" for job in "infer-128 infer-256 infer-1024 train-128 train-512 train-1024".split()),
-    ],
-)
+@pytest.mark.parametrize("name", ["magma-lm", *(f"wedsonlin-{job}" for job in JOBS)])
 def test_recorded_workloads(name):
     row = re.search(rf"\| {name} \|.*?\| \d+ \| (\d+) \| (\d+) \|", (TRACES / "README.md").read_text())
     result = vgpu_command("fit", "--steps", "99", ROOT / "tests/fit/recorded_workloads.py", name)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 _State = tuple[Tensor, ...]
+_Wrap = Callable[[Tensor], Tensor]
 
 
 class _Weights(NamedTuple):
@@ -114,6 +115,7 @@ def _scan_with_onednn(
 
 def _layers(
     cell: _Cell,
+    after_onednn: _Wrap,
     input: Tensor,
     batch_sizes: Tensor | None,
     hx: Tensor | list[Tensor],
@@ -147,6 +149,7 @@ def _layers(
             weights = _Weights(*own) if has_biases else _Weights(own[0], own[1], None, None, *own[2:])
             if lengths is None and _suits_onednn(cell, input, weights):
                 output, state = _scan_with_onednn(input, initial[len(final)], weights, reverse, train)
+                output = after_onednn(output)
             else:
                 output, state = _scan(cell, input, lengths, initial[len(final)], weights, reverse)
             outputs.append(output)
@@ -155,9 +158,9 @@ def _layers(
     return input, *_join(final, torch.stack)
 
 
-def _padded_layers(cell: _Cell, input: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+def _padded_layers(cell: _Cell, after_onednn: _Wrap, input: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     *shared, batch_first = arguments
-    output, *final = _layers(cell, input.transpose(0, 1) if batch_first else input, None, *shared)
+    output, *final = _layers(cell, after_onednn, input.transpose(0, 1) if batch_first else input, None, *shared)
     return output.transpose(0, 1) if batch_first else output, *final
 
 
@@ -177,7 +180,7 @@ def _single_step(cell: _Cell, input: Tensor, hx: Tensor | list[Tensor], *paramet
     return state[0] if isinstance(hx, Tensor) else state
 
 
-def kernels() -> dict[str, Callable[..., Any]]:
+def kernels(after_onednn: _Wrap = lambda output: output) -> dict[str, Callable[..., Any]]:
     cells: dict[str, _Cell] = {
         "lstm": _lstm,
         "gru": _gru,
@@ -185,7 +188,7 @@ def kernels() -> dict[str, Callable[..., Any]]:
         "rnn_relu": partial(_elman, torch.relu),
     }
     return {
-        **{f"{name}.input": partial(_padded_layers, cell) for name, cell in cells.items()},
-        **{f"{name}.data": partial(_layers, cell) for name, cell in cells.items()},
+        **{f"{name}.input": partial(_padded_layers, cell, after_onednn) for name, cell in cells.items()},
+        **{f"{name}.data": partial(_layers, cell, after_onednn) for name, cell in cells.items()},
         **{f"{name}_cell": partial(_single_step, cells[name]) for name in ("lstm", "gru")},
     }

@@ -40,6 +40,24 @@ def _differentiable_once(gradients: tuple[Tensor | None]) -> tuple[Tensor | None
     return (None if gradients[0] is None else _watched(gradients[0], _refuse_twice),)
 
 
+class _Reserving(torch.autograd.Function):
+    """Holds an estimate of what cuDNN keeps for an LSTM layer's backward: four gates and the cell at every step."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor) -> Tensor:
+        ctx.save_for_backward(output.new_empty(5 * output.numel()))
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+def _reserve(output: Tensor) -> Tensor:
+    needs_it = output.requires_grad and not torch.jit.is_tracing() and not torch._C._are_functorch_transforms_active()
+    return _Reserving.apply(output) if needs_it else output
+
+
 def _check_placement(source: Tensor, hidden: list[Tensor], parameters: list[Tensor]) -> None:
     for name, group in (("hidden", hidden), ("parameter", parameters)):
         for tensor in group:
@@ -65,5 +83,5 @@ def _layers(kernel: Callable[..., Any], is_packed: bool, source: Tensor, *argume
 def kernels() -> dict[str, Callable[..., Any]]:
     return {
         name: kernel if name.endswith("_cell") else partial(_layers, kernel, name.endswith(".data"))
-        for name, kernel in rnn.kernels().items()
+        for name, kernel in rnn.kernels(after_onednn=_reserve).items()
     }

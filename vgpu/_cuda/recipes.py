@@ -27,6 +27,9 @@ def for_cards() -> routes.Routes:
         recipe.stand_in, recipe.stand_in_dtypes = not kernel.dtypes, _mask(kernel.dtypes)
         recipe.host_results, recipe.checked_when = kernel.host_results, When.NEVER
         availability.unsupported.discard((op, ""))
+    # oneDNN's workspace is not the card's. See cudnn_rnn.py for what is booked instead.
+    chosen["mkldnn_rnn_layer", ""].host_results = 0b1000
+    chosen["mkldnn_rnn_layer_backward", ""].any_device = routes.positions("mkldnn_rnn_layer_backward", ["workspace"])
     for (op, prefix), recipe in chosen.items():
         if not prefix:
             _amend(op, recipe)

@@ -5,6 +5,7 @@ its values too. See csrc/shapes.h.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,24 +14,29 @@ from torch import Tensor
 from vgpu._cuda.call import Call
 from vgpu._cuda.listeners import LISTENERS
 
-_KEY = "PrivateUse2"  # kShapeKey in the bridge
+_KEY, _UNKNOWN_KEY = "PrivateUse2", "PrivateUse1"  # kShapeKey and kUnknownKey in the bridge
+
+LARGEST_COMPUTED = 1 << 20  # bytes
 
 _aten = torch.ops.aten
-_library = torch._C._dispatch_library("IMPL", "aten", _KEY)
+_library = torch._C._dispatch_library("IMPL", "aten", "")
 _Shapes = Callable[..., Any]
 
 worst_cases: set[str] = set()
 computed: set[str] = set()  # on zeros, for want of a shape function
 
 
-def _for(*ops: str) -> Callable[[_Shapes], _Shapes]:
+def _for(*ops: str, small_too: bool = True) -> Callable[[_Shapes], _Shapes]:
+    """Without `small_too`, the op is computed on the stand-ins of small tensors."""
+
     def register(function: _Shapes) -> _Shapes:
         def without_modes(*args: Any, **kwargs: Any) -> Any:
             with torch._C.DisableTorchFunction():
                 return function(*args, **kwargs)
 
         for op in ops:
-            _library.impl(op, _KEY, without_modes, False)
+            for key in (_KEY, _UNKNOWN_KEY) if small_too else (_KEY,):
+                _library.impl(op, key, without_modes, False)
         return function
 
     return register
@@ -40,30 +46,41 @@ def _meta(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+def _stand_in(source: Tensor) -> Tensor:
+    return torch.full((), source.is_floating_point(), dtype=source.dtype, device="cpu")
+
+
 def _filled(shaped: Tensor, value: int) -> Tensor:
-    return shaped if shaped.numel() > 1 << 16 else torch.full_like(shaped, value, device="cpu")
+    return shaped if shaped.nbytes > LARGEST_COMPUTED else torch.full_like(shaped, value, device="cpu")
 
 
-@_for("_local_scalar_dense")
+@_for("_local_scalar_dense", small_too=False)
 def _item(source: Tensor) -> Any:
-    """A small tensor's stand-ins are read for real."""
-    return torch.full((), source.is_floating_point(), dtype=source.dtype, device="cpu").item()
+    return _stand_in(source).item()
 
 
-@_for("equal")
+@_for("equal", small_too=False)
 def _equal(left: Tensor, right: Tensor) -> bool:
     return left.shape == right.shape
 
 
-@_for("all", "all.dim", "all.dims")
+@_for("all", "all.dim", "all.dims", small_too=False)
 def _all(source: Tensor, *arguments: Any) -> Tensor:
     """So that checks such as `isfinite(x).all()` pass. `any` gives False, for the same reason."""
     return _filled(source.to("meta").all(*arguments), 1)
 
 
-@_for("any", "any.dim", "any.dims")
-def _any(source: Tensor, *arguments: Any) -> Tensor:
-    return source.to("meta").any(*arguments)
+def _compare(op: _Shapes, *operands: Any) -> Tensor:
+    """As the stand-ins would compare, so that `isfinite` holds."""
+    shaped: Tensor = op(*(value.to("meta") if isinstance(value, Tensor) else value for value in operands))
+    if shaped.nbytes > LARGEST_COMPUTED:
+        return shaped
+    values = op(*(_stand_in(value) if isinstance(value, Tensor) and value.is_meta else value for value in operands))
+    return torch.empty_like(shaped, device="cpu").copy_(values)
+
+
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    _for(f"{_name}.Scalar", f"{_name}.Tensor", small_too=False)(partial(_compare, getattr(torch, _name)))
 
 
 @_for("sum.dim_IntList")
@@ -146,13 +163,13 @@ def _all_in_the_first_bin(source: Tensor, bins: int, dtype: torch.dtype) -> Tens
     return counts
 
 
-@_for("bincount")
+@_for("bincount", small_too=False)
 def _bincount(source: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     bins = max(minlength, 1 if source.is_meta else int(source.max()) + 1)
     return _all_in_the_first_bin(source, bins, torch.int64 if weights is None else weights.dtype)
 
 
-@_for("histc")
+@_for("histc", small_too=False)
 def _histc(source: Tensor, bins: int = 100, *_: object) -> Tensor:
     return _all_in_the_first_bin(source, bins, source.dtype)
 

@@ -22,7 +22,6 @@ from vgpu._fit import files, labels, shapes
 from vgpu._fit.job import Job
 from vgpu.bridge._library import library
 
-_LARGEST_COMPUTED = 1 << 20
 _STEADY_STEPS = 3
 _MOST_STEPS = 20
 _MOST_EVENTS = 2_000_000
@@ -127,7 +126,7 @@ class _Watch:
 def install(job: Job) -> None:
     watch = _Watch(job)
     if not job.compute:
-        library().vgpu_set_largest_computed(_LARGEST_COMPUTED)
+        library().vgpu_set_largest_computed(shapes.LARGEST_COMPUTED)
     for ledger in cards.ledgers:
         ledger.record_history("all", "alloc")
     # The report needs the whole history, so the script cannot end it.

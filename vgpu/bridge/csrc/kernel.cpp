@@ -93,7 +93,7 @@ void compute(const c10::OperatorHandle& op, const Plan& plan, const OpScope& sco
     });
     for (c10::IValue& result : lent) {
       if (C10_UNLIKELY(plan.recipe.host_results >> results.size() & 1)) {
-        results.push_back(result.toTensor().clone());  // out of the pool
+        results.push_back(map_tensors(result, [](const at::Tensor& tensor) { return tensor.clone(); }));  // unpooled
       } else {
         results.push_back(is_host_target(result, arguments) ? std::move(result) : adopt(call, std::move(result)));
       }

@@ -13,8 +13,9 @@ namespace {
 using Arguments = c10::ArrayRef<c10::IValue>;
 using torch::jit::Stack;
 
-// Our Python shape functions, for ops whose results depend on values (vgpu/_fit/shapes.py).
-constexpr c10::DispatchKey kShapeKey = c10::DispatchKey::PrivateUse2;
+// Our Python shape functions, for ops whose results depend on values (vgpu/_fit/shapes.py). Those that are
+// under the second key too are used even if the operands are only unknown.
+constexpr c10::DispatchKey kShapeKey = c10::DispatchKey::PrivateUse2, kUnknownKey = c10::DispatchKey::PrivateUse1;
 constexpr size_t kMostZeroedBytes = size_t{1} << 30, kMostFilledHostBytes = 16 << 20;
 
 // The weak references keep the addresses from being used again.
@@ -131,27 +132,28 @@ at::Tensor realize(const at::Tensor& result, bool on_host) {
 
 void skip(const c10::OperatorHandle& op, const Plan& plan, const Outcome& outcome, Stack& stack) {
   const Arguments arguments = torch::jit::last(stack, plan.parameters.size());
-  std::vector<std::pair<at::Tensor, at::Tensor>> written;  // on meta, and the operand
+  Stack written;
   for (size_t i = 0; i < arguments.size(); ++i) {
-    if (plan.parameters[i].access == Access::read) continue;
-    size_t next = written.size();
-    for_each_tensor(outcome.arguments[i], [&](const at::Tensor& meta) { written.emplace_back(meta, at::Tensor()); });
-    for_each_tensor(arguments[i], [&](const at::Tensor& operand) {
-      const at::Tensor& meta = written[next].first;
-      written[next++].second = operand;
-      if (operand.sizes() != meta.sizes()) operand.resize_(meta.sizes()).as_strided_(meta.sizes(), meta.strides());
-      if (plan.parameters[i].access == Access::out || op.operator_name().name == "aten::copy_")
-        fill_with_stand_ins(operand);
-      mark_unknown(operand);
-    });
+    const Access access = plan.parameters[i].access;
+    if (access == Access::read) continue;
+    if (access == Access::out && arguments[i].isTensor()) {
+      const at::Tensor &out = arguments[i].toTensor(), &meta = outcome.arguments[i].toTensor();
+      if (out.sizes() != meta.sizes()) out.resize_(meta.sizes()).as_strided_(meta.sizes(), meta.strides());
+    }
+    if (access == Access::out || op.operator_name().name == "aten::copy_")
+      for_each_tensor(arguments[i], fill_with_stand_ins);
+    for_each_tensor(arguments[i], mark_unknown);
+    written.push_back(arguments[i]);
   }
+  // An op returns its `out` arguments, which come last, or else the first that it writes.
+  const auto& returns = op.schema().returns();
+  const size_t outs = std::ranges::count(plan.parameters, Access::out, &Parameter::access);
+  auto operand = outs ? written.end() - outs : written.begin();
   Stack results;
-  for (const c10::IValue& result : outcome.results) {
-    const bool on_host = plan.recipe.host_results >> results.size() & 1;
-    results.push_back(map_tensors(result, [&](const at::Tensor& tensor) {
-      const auto operand = std::ranges::find_if(written, [&](const auto& pair) { return pair.first.is_same(tensor); });
-      return operand == written.end() ? realize(tensor, on_host) : operand->second;
-    }));
+  for (size_t i = 0; i < returns.size(); ++i) {
+    const auto make = [&](const at::Tensor& result) { return realize(result, plan.recipe.host_results >> i & 1); };
+    const bool is_operand = returns[i].alias_info() && returns[i].alias_info()->isWrite();
+    results.push_back(is_operand ? *operand++ : map_tensors(outcome.results[i], make));
   }
   torch::jit::drop(stack, arguments.size());
   for (c10::IValue& result : results) stack.push_back(std::move(result));
@@ -193,7 +195,7 @@ void run_sparingly(const c10::OperatorHandle& op, const Plan& plan, Stack& stack
     for (const c10::IValue& result : torch::jit::last(stack, op.schema().returns().size()))
       for_each_tensor(result, mark_unknown);
   };
-  if (!hollow && !(is_dense && unknown && op.hasKernelForDispatchKey(kShapeKey))) {
+  if (!hollow && !(is_dense && unknown && op.hasKernelForDispatchKey(kUnknownKey))) {
     try {
       return finish(/*may_give_up=*/is_dense);
     } catch (const TooLarge&) {
