@@ -2,9 +2,19 @@
 
 import torch
 
-from vgpu._backend import autograd, composites, pools, routes, tracing
+from vgpu._backend import autograd, composites, custom_factories, exchange, pools, routes, tracing
 from vgpu._backend import libraries as shared_adapters
-from vgpu._cuda import attention_choice, cards, compiler, cudnn_rnn, listeners, native_code, recipes, storage
+from vgpu._cuda import (
+    attention_choice,
+    cards,
+    compiler,
+    cudnn_rnn,
+    distributed,
+    listeners,
+    native_code,
+    recipes,
+    storage,
+)
 from vgpu._cuda.runtime import unsupported
 
 
@@ -19,9 +29,12 @@ def install() -> None:
     storage.install()
     attention_choice.install()
     listeners.install()
+    distributed.install()
     routes.register(recipes.for_cards(), "CUDA")
     composites.install("CUDA", cudnn_rnn.kernels())
     autograd.install()
+    custom_factories.install()
+    exchange.adapt_c_tables()
     tracing.install()
     compiler.install()
     native_code.install()
