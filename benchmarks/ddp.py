@@ -25,8 +25,9 @@ def _rank(rank, backend, model_name, folder):
     if model_name == "gpt2":
         model, tokens = gpt2(device, layers=4, width=256), torch.randint(50_000, (2, 128), device=device)
     else:
-        model = torch.nn.Sequential(*(m for _ in range(4) for m in (torch.nn.Linear(1024, 1024), torch.nn.ReLU())))
-        model, rows = model.to(device), torch.randn(64, 1024, device=device)
+        width = 1024 if model_name == "mlp" else 64
+        model = torch.nn.Sequential(*(m for _ in range(4) for m in (torch.nn.Linear(width, width), torch.nn.ReLU())))
+        model, rows = model.to(device), torch.randn(64, width, device=device)
     model = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 

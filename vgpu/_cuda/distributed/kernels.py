@@ -44,6 +44,7 @@ _library: Any = torch._C._dispatch_library("IMPL", "c10d", "")
 _Arguments = dict[str, Any]
 
 
+@torch.inference_mode(False)  # or other threads could not write to the views that are made here
 def _on_nccl(name: str, job: Job, backend: ProcessGroupNCCL, gloo: Any, arguments: _Arguments) -> None:
     backend.check_health()
     call = Call(job, backend, gloo, arguments.get("timeout", -1))
@@ -66,6 +67,7 @@ def _on_nccl(name: str, job: Job, backend: ProcessGroupNCCL, gloo: Any, argument
         job.work.wait()
 
 
+@torch.inference_mode(False)
 def _on_gloo(name: str, job: Job, original: Callable[..., Any], arguments: _Arguments) -> None:
     """It is started at once, since the same group's calls with CPU tensors are, and their order must hold."""
     copies: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -106,18 +108,16 @@ def _make_kernel(name: str, key: str) -> Callable[..., Any]:
                 return torchs.call_boxed(keys, *values)
             job = Job(_KINDS[name])
             job.results = tree_leaves(values[0])
-            if isinstance(backend, FakeProcessGroup):  # its own futures have no value, which DDP needs
-                torchs.call_boxed(keys, *values)
-                job.begin(lambda: None)
-                job.run()
-                return (values[0], job.boxed) if returns_outputs else job.boxed
             try:
-                with torch.inference_mode(False):  # or other threads could not write to the views that are made here
-                    if isinstance(backend, ProcessGroupNCCL):
-                        _on_nccl(name, job, backend, gloo, arguments)
-                    else:
-                        groups.gloo_in_use[group] = backend
-                        _on_gloo(name, job, lambda *lent: torchs.call_boxed(keys, *lent), arguments)
+                if isinstance(backend, ProcessGroupNCCL):
+                    _on_nccl(name, job, backend, gloo, arguments)
+                elif isinstance(backend, ProcessGroupGloo):
+                    groups.gloo_in_use[group] = backend
+                    _on_gloo(name, job, lambda *lent: torchs.call_boxed(keys, *lent), arguments)
+                else:  # the fake backend's own futures have no value, which DDP needs
+                    torchs.call_boxed(keys, *values)
+                    job.begin(lambda: None)
+                    job.run()
             except BaseException:
                 job.unpin()
                 if isinstance(backend, ProcessGroupNCCL):
