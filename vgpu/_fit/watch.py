@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from vgpu._backend import autograd
 from vgpu._cuda import cards
-from vgpu._fit import files, labels, shapes
+from vgpu._fit import files, labels, ranks, shapes
 from vgpu._fit.job import Job
 from vgpu.bridge._library import library
 
@@ -91,8 +91,8 @@ class _Watch:
             notes.append(f"These ops have no shape function, and ran on zeros: {', '.join(sorted(shapes.computed))}.")
         if self.files.kept:
             notes.append(f"These were left as they were: {', '.join(sorted(self.files.kept)[:10])}.")
-        if self.job.ranks > 1 and torch.distributed.is_initialized():
-            notes.append(f"This is one rank of {self.job.ranks}. NCCL's own buffers are not counted.")
+        if ranks.made:
+            notes.append(f"This is one rank of {ranks.made[0]}. NCCL's own buffers are not counted.")
         return notes
 
     def report(self, *reasons: str) -> None:
@@ -132,6 +132,8 @@ def install(job: Job) -> None:
     # The report needs the whole history, so the script cannot end it.
     vars(torch._C).update(dict.fromkeys(("_cuda_record_memory_history", "_cuda_record_memory_history_legacy"), _ignore))
     labels.install()
+    if job.ranks > 1:
+        ranks.install()
 
     start_optimizer = torch.optim.Optimizer.__init__
 

@@ -1,0 +1,54 @@
+"""Runs one rank of a distributed job alone, on torch's fake process group. It answers as if all ranks were alike."""
+
+import functools
+import importlib
+import inspect
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from vgpu._backend.overrides import overriding
+from vgpu._cuda.distributed.lanes import Job
+
+_library: Any = torch._C._dispatch_library("IMPL", "c10d", "")
+
+made: list[int] = []  # the size of each group
+
+
+def _meet_nobody(url: str, rank: int = -1, world_size: int = -1, **_: object) -> Iterator[tuple[dist.Store, int, int]]:
+    own = rank if rank >= 0 else int(os.environ["RANK"])
+    yield dist.HashStore(), own, world_size if world_size > 0 else int(os.environ["WORLD_SIZE"])
+
+
+def _reduce_nothing(tensors: list[torch.Tensor], *_: object) -> tuple[list[torch.Tensor], Any]:
+    """DDP reads the result from the call's future, which the fake group leaves empty."""
+    job = Job("ALLREDUCE")
+    job.results = tensors
+    job.begin(lambda: None)
+    job.run()
+    return tensors, job.boxed
+
+
+def install() -> None:
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")  # registers the backend
+
+    with overriding():
+        _library.impl("allreduce_", "CUDA", _reduce_nothing, False)
+    make_group = c10d._new_process_group_helper
+
+    @functools.wraps(make_group)
+    def make_fake_group(*args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(make_group).bind(*args, **kwargs)
+        asked = call.arguments["backend"]
+        call.arguments.update(backend=dist.Backend.FAKE, backend_options=None, device_id=None)
+        made.append(call.arguments["group_size"])
+        group, store = make_group(*call.args, **call.kwargs)
+        if group in c10d._world.pg_map:  # libraries choose devices by the backend's name
+            c10d._world.pg_map[group] = (dist.Backend.NCCL if asked == dist.Backend.UNDEFINED else asked, store)
+        return group, store
+
+    vars(c10d).update(rendezvous=_meet_nobody, _new_process_group_helper=make_fake_group)
