@@ -6,7 +6,6 @@ import time
 
 import pytest
 
-WARM_UP_ROUNDS = 3
 ALLOCATOR_LIBRARIES = {"tcmalloc": "tcmalloc_minimal", "mimalloc": "mimalloc", "jemalloc": "jemalloc"}
 
 _report = []
@@ -25,7 +24,7 @@ def allocators():
 def race(benchmark, request):
     """Times `ours` with pytest-benchmark, with a round of each peer before each of its rounds."""
 
-    def run(ours, peers, *, rounds, memory=False):
+    def run(ours, peers, *, rounds, memory=False, warm_up=3):
         def rest():
             time.sleep(0.03)  # until the last worker's OpenMP threads have stopped spinning
 
@@ -36,17 +35,17 @@ def race(benchmark, request):
             rest()
 
         try:
-            benchmark.pedantic(ours.round, setup=peers_round, rounds=rounds, warmup_rounds=WARM_UP_ROUNDS)
+            benchmark.pedantic(ours.round, setup=peers_round, rounds=rounds, warmup_rounds=warm_up)
         finally:
             for worker in (ours, *peers.values()):
                 worker.close()
-        own = ours.seconds[WARM_UP_ROUNDS:]
+        own = ours.seconds[warm_up:]
         peak = f", peak memory {ours.peak_memory >> 20} MiB" if memory else ""
         _report.append(f"{request.node.name}: {_duration(statistics.median(own))}{peak}")
         if ours.remark:
             _report.append(f"    {ours.remark}")
         for name, peer in peers.items():
-            theirs = peer.seconds[WARM_UP_ROUNDS:]
+            theirs = peer.seconds[warm_up:]
             low, ratio, high = statistics.quantiles([a / b for a, b in zip(own, theirs, strict=True)], n=4)
             benchmark.extra_info[f"time / {name}"] = ratio
             line = (

@@ -1,5 +1,7 @@
 """Torch workloads. Models have random weights, so nothing is downloaded."""
 
+import contextlib
+
 import torch
 
 from benchmarks.worker import Work
@@ -11,13 +13,12 @@ def _device(name):
     return VGPUDevice().device() if name == "vgpu" else torch.device(name)
 
 
-def gpt2(device, layers=12, width=768):
+def gpt2(device, layers=12, width=768, dropout=0):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     with device:
-        return GPT2LMHeadModel(
-            GPT2Config(n_layer=layers, n_embd=width, n_head=width // 64, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
-        )
+        dropouts = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), dropout)
+        return GPT2LMHeadModel(GPT2Config(n_layer=layers, n_embd=width, n_head=width // 64, **dropouts))
 
 
 def tiny_add(device):
@@ -42,6 +43,39 @@ def decode(device):
             tokens, cache = output.logits[:, -1:].argmax(-1), output.past_key_values
 
     return Work(step, count)
+
+
+def mlp(device):
+    with _device(device):
+        model = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10))
+        inputs, targets = torch.randn(16, 32), torch.randint(10, (16,))
+    optimizer, count = torch.optim.SGD(model.parameters(), lr=0.01), 300
+
+    def step():
+        for _ in range(count):
+            torch.nn.functional.cross_entropy(model(inputs), targets).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return Work(step, count)
+
+
+def mixed_precision(dtype):
+    """With GPT-2's usual dropout, and "float32" for no autocast."""
+    device, dtype = _device("cuda"), getattr(torch, dtype)
+    model, tokens = gpt2(device, 4, dropout=0.1), torch.randint(50_000, (4, 128), device=device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    scaler = torch.amp.GradScaler(init_scale=1024.0, enabled=dtype == torch.float16)
+
+    def step():
+        with torch.autocast("cuda", dtype) if dtype != torch.float32 else contextlib.nullcontext():
+            loss = model(tokens, labels=tokens).loss
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+    return Work(step)
 
 
 def training(device, layers):

@@ -1,28 +1,45 @@
-"""The same torch code on the device and on the CPU."""
+"""The same torch code on the device, under each of its names, and on the CPU."""
 
 import pytest
 
 from benchmarks.worker import Worker
 
-
-def test_tiny_add(race):
-    race(Worker("models:tiny_add", "vgpu"), {"cpu": Worker("models:tiny_add", "cpu")}, rounds=60)
+on_each_name = pytest.mark.parametrize("device", ["vgpu", "cuda"])
 
 
+def on(device, workload, *arguments, preload=None):
+    return Worker(f"models:{workload}", device, *arguments, preload=preload, cards=device == "cuda")
+
+
+@on_each_name
+@pytest.mark.parametrize("workload", ["tiny_add", "mlp"])
+def test_small(race, workload, device):
+    race(on(device, workload), {"cpu": on("cpu", workload)}, rounds=60)
+
+
+def test_cost_of_the_ledger(race):
+    """With CUDA's checks, which are all else that the two names differ in here."""
+    race(on("cuda", "tiny_add"), {"vgpu": on("vgpu", "tiny_add")}, rounds=60)
+
+
+@on_each_name
 @pytest.mark.parametrize(
-    ("workload", "arguments", "rounds"),
+    ("workload", "rounds"),
     [
-        pytest.param("decode", [], 20, id="gpt2_decode"),
-        pytest.param("training", [4], 10, id="gpt2_4_layer_training"),
-        pytest.param("training", [12], 8, id="gpt2_training"),
-        pytest.param("resnet50", [], 15, id="resnet50_inference"),
+        pytest.param(["decode"], 20, id="gpt2_decode"),
+        pytest.param(["training", 4], 10, id="gpt2_4_layer_training"),
+        pytest.param(["training", 12], 8, id="gpt2_training"),
+        pytest.param(["resnet50"], 15, id="resnet50_inference"),
     ],
 )
-def test_model(race, allocators, workload, arguments, rounds):
-    def on(device, preload=None):
-        return Worker(f"models:{workload}", device, *arguments, preload=preload)
-
-    peers = {"cpu": on("cpu")}
+def test_model(race, allocators, workload, rounds, device):
+    peers = {"cpu": on("cpu", *workload)}
     if "tcmalloc" in allocators:
-        peers["cpu with tcmalloc"] = on("cpu", allocators["tcmalloc"])
-    race(on("vgpu"), peers, rounds=rounds, memory=True)
+        peers["cpu with tcmalloc"] = on("cpu", *workload, preload=allocators["tcmalloc"])
+    race(on(device, *workload), peers, rounds=rounds, memory=True)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_mixed_precision(race, dtype):
+    ours, full = (Worker("models:mixed_precision", name, cards=True) for name in (dtype, "float32"))
+    race(ours, {"float32": full}, rounds=8)

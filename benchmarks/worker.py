@@ -24,9 +24,16 @@ class Work(NamedTuple):
 
 
 class Worker:
-    def __init__(self, workload, *arguments, preload=None):
+    def __init__(self, workload, *arguments, preload=None, cards=False):
         self._process = subprocess.Popen(
-            [sys.executable, "-m", __name__, workload, json.dumps(arguments)],
+            [
+                sys.executable,
+                *(["-m", "vgpu", "run"] if cards else []),
+                "-m",
+                __name__,
+                workload,
+                json.dumps(arguments),
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

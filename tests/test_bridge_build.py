@@ -35,7 +35,7 @@ def cache(tmp_path, monkeypatch):
 
 def builds(cache):
     log = cache.parent / "cxx.log"
-    return len(log.read_text().split()) / (len(_build._UNITS) + 1) if log.exists() else 0
+    return len(log.read_text().split()) / (len(_build.UNITS) + 1) if log.exists() else 0
 
 
 def fake_torch(folder, monkeypatch, version):
@@ -60,7 +60,7 @@ def test_the_default_cache_is_the_users(monkeypatch, tmp_path):
 def test_another_torch_or_source_is_another_library(cache, tmp_path, monkeypatch):
     torch = _build.find_torch()
     names = {_build.library_name(torch), _build.library_name(torch._replace(build="cuda = '13.0'"))}
-    monkeypatch.setattr(_build, "_VRAM_HEADER", tmp_path / "cxx")
+    monkeypatch.setattr(_build, "VRAM_HEADER", tmp_path / "cxx")
     assert len(names | {_build.library_name(torch)}) == 3
 
 
@@ -83,7 +83,7 @@ def test_an_interrupted_build_leaves_nothing_in_the_way(cache, interruption):
     script = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler); {BUILD}"
     env = {**os.environ, "COMPILER_DELAY": "30"}
     builder = subprocess.Popen([sys.executable, "-c", script], env=env, start_new_session=True)
-    while len(list(cache.glob("*/*.o"))) < len(_build._UNITS):
+    while len(list(cache.glob("*/*.o"))) < len(_build.UNITS):
         assert builder.poll() is None
         time.sleep(0.01)
     os.killpg(builder.pid, interruption)

@@ -1,12 +1,15 @@
 """Numpy arrays kept in a pool by name."""
 
-from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from __future__ import annotations
 
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Hashable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vram._handles import Block, PoolHandle
+
+if TYPE_CHECKING:  # numpy is imported on use, since the `vgpu` command has no need of it
+    import numpy as np
+    from numpy.typing import NDArray
 
 _PIECE_BYTES = 2 << 20  # pinned at a time, so that an array larger than the RAM budget stays within it
 
@@ -26,6 +29,8 @@ class TensorStorage:
 
     def store_tensor(self, id: Hashable, array: NDArray[Any]) -> None:
         """Keep a copy of `array`. An earlier array of that id is replaced once the new one is safely in."""
+        import numpy as np
+
         if not isinstance(array, np.ndarray | np.generic) or isinstance(array, np.ma.MaskedArray):
             raise TypeError(f"store_tensor keeps plain numpy arrays, not {type(array).__name__}: convert it first")
         if array.dtype.hasobject:
@@ -43,6 +48,8 @@ class TensorStorage:
 
     def load_tensor(self, id: Hashable) -> NDArray[Any]:
         """A new C-contiguous array with the stored shape, dtype and values."""
+        import numpy as np
+
         block, shape, dtype = self._find(id)
         array = np.empty(shape, dtype)
         for offset, piece in _pieces(array):

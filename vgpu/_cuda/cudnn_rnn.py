@@ -54,7 +54,7 @@ class _Reserving(torch.autograd.Function):
 
 
 def _reserve(output: Tensor) -> Tensor:
-    needs_it = output.requires_grad and not torch.jit.is_tracing() and not torch._C._are_functorch_transforms_active()
+    needs_it = output.requires_grad and not torch._C._is_tracing() and not torch._C._are_functorch_transforms_active()
     return _Reserving.apply(output) if needs_it else output
 
 

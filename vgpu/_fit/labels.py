@@ -19,7 +19,7 @@ def _label(values: Any, kind: str) -> None:
         for value in tree_leaves(values):
             tensor = getattr(value, "_local_tensor", value)  # a DTensor's shard
             if isinstance(tensor, torch.Tensor) and tensor.is_cuda and torch._C._has_storage(tensor):
-                address, index = library().vgpu_ledger_address(torch._C._storage_id(tensor)), tensor.get_device()
+                address, index = library().vgpu_ledger_address(tensor.untyped_storage()._cdata), tensor.get_device()
                 if address:
                     by_card[index].append((cards.ledgers[index].events_recorded, address, kind))
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, Store
 from torch.distributed import distributed_c10d as c10d
 
 from vgpu._backend.overrides import overriding
@@ -19,9 +20,9 @@ _library: Any = torch._C._dispatch_library("IMPL", "c10d", "")
 made: list[int] = []  # the size of each group
 
 
-def _meet_nobody(url: str, rank: int = -1, world_size: int = -1, **_: object) -> Iterator[tuple[dist.Store, int, int]]:
+def _meet_nobody(url: str, rank: int = -1, world_size: int = -1, **_: object) -> Iterator[tuple[Store, int, int]]:
     own = rank if rank >= 0 else int(os.environ["RANK"])
-    yield dist.HashStore(), own, world_size if world_size > 0 else int(os.environ["WORLD_SIZE"])
+    yield HashStore(), own, world_size if world_size > 0 else int(os.environ["WORLD_SIZE"])
 
 
 def _reduce_nothing(tensors: list[torch.Tensor], *_: object) -> tuple[list[torch.Tensor], Any]:

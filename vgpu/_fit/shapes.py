@@ -19,7 +19,7 @@ _KEY, _UNKNOWN_KEY = "PrivateUse2", "PrivateUse1"  # kShapeKey and kUnknownKey i
 LARGEST_COMPUTED = 1 << 20  # bytes
 
 _aten = torch.ops.aten
-_library = torch._C._dispatch_library("IMPL", "aten", "")
+_library: Any = torch._C._dispatch_library("IMPL", "aten", "")
 _Shapes = Callable[..., Any]
 
 worst_cases: set[str] = set()

@@ -4,6 +4,8 @@ The bridge calls one as it would the CPU's kernel: on CPU aliases of the operand
 that the card's ledger never sees.
 """
 
+from typing import Any
+
 import torch
 
 from vgpu._cuda import attention_choice
@@ -14,7 +16,7 @@ __all__ = ["KEY", "attention_ops", "cells", "install", "linalg", "norms", "other
 
 KEY = "PrivateUse3"  # kStandInKeys in the bridge
 
-_library = torch._C._dispatch_library("IMPL", "aten", KEY)
+_library: Any = torch._C._dispatch_library("IMPL", "aten", KEY)
 
 kernel("_fused_sdp_choice", on_device=True)(attention_choice.choose)
 

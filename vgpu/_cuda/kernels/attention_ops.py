@@ -18,7 +18,7 @@ def _laid_out(values: Tensor, dtype: torch.dtype, order: list[int]) -> Tensor:
 
 
 def _like(values: Tensor, model: Tensor) -> Tensor:
-    order = sorted(range(3), key=lambda dim: -model.stride(dim)) if all(model.stride()[:3]) else [0, 1, 2]
+    order = sorted(range(3), key=lambda dim: -model.stride()[dim]) if all(model.stride()[:3]) else [0, 1, 2]
     return _laid_out(values, model.dtype, [*order, 3])
 
 
@@ -105,7 +105,8 @@ def _efficient(
 
 @kernel("_scaled_dot_product_efficient_attention_backward")
 def _efficient_backward(gradient: Tensor, *arguments: Any, scale: float | None = None) -> tuple[Tensor | None, ...]:
-    query, key, value, bias, output, totals, seed, offset, dropout, wanted, is_causal = (*arguments, False)[:11]
+    query, key, value, bias, output, totals, seed, offset, dropout, wanted = arguments[:10]
+    is_causal = arguments[10:] == (True,)
     options = Options(scale, bias, None, 0 if is_causal else None, dropout, philox_seed(seed, offset, dropout))
     inputs, totals = (query, key, value), totals[..., : query.size(2)]
     if totals.size(2) != query.size(2):  # the forward call saw no need for it
