@@ -12,7 +12,7 @@ from wrapt import register_post_import_hook
 
 
 @functools.cache
-def _say_once() -> None:
+def say_once() -> None:
     print("vgpu: torch.compile makes no Triton code on a virtual card; the graph's ops run one by one", file=sys.stderr)
 
 
@@ -31,7 +31,7 @@ def _bypass_inductor(module: ModuleType) -> None:
             return generate(model_, example_inputs_, *args, **kwargs)
         if module.V.aot_compilation:
             raise NotImplementedError("vgpu does not support AOTInductor for a card: it makes Triton and CUDA code")
-        _say_once()
+        say_once()
         return torch._dynamo.lookup_backend("aot_eager")(model_, example_inputs_)
 
     vars(module)["compile_fx"] = compile_fx

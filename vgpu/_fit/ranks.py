@@ -7,15 +7,9 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, Store
 from torch.distributed import distributed_c10d as c10d
-
-from vgpu._backend.overrides import overriding
-from vgpu._cuda.distributed.lanes import Job
-
-_library: Any = torch._C._dispatch_library("IMPL", "c10d", "")
 
 made: list[int] = []  # the size of each group
 
@@ -25,20 +19,9 @@ def _meet_nobody(url: str, rank: int = -1, world_size: int = -1, **_: object) ->
     yield HashStore(), own, world_size if world_size > 0 else int(os.environ["WORLD_SIZE"])
 
 
-def _reduce_nothing(tensors: list[torch.Tensor], *_: object) -> tuple[list[torch.Tensor], Any]:
-    """DDP reads the result from the call's future, which the fake group leaves empty."""
-    job = Job("ALLREDUCE")
-    job.results = tensors
-    job.begin(lambda: None)
-    job.run()
-    return tensors, job.boxed
-
-
 def install() -> None:
     importlib.import_module("torch.testing._internal.distributed.fake_pg")  # registers the backend
 
-    with overriding():
-        _library.impl("allreduce_", "CUDA", _reduce_nothing, False)
     make_group = c10d._new_process_group_helper
 
     @functools.wraps(make_group)

@@ -17,7 +17,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from vgpu._backend import autograd
-from vgpu._cuda import cards
+from vgpu._cuda import cards, compiler
 from vgpu._fit import files, labels, ranks, shapes
 from vgpu._fit.job import Job
 from vgpu.bridge._library import library
@@ -89,6 +89,8 @@ class _Watch:
             )
         if shapes.computed:
             notes.append(f"These ops have no shape function, and ran on zeros: {', '.join(sorted(shapes.computed))}.")
+        if compiler.say_once.cache_info().currsize:
+            notes.append("torch.compile's graphs ran unfused. On a card, fusing usually lowers the peak.")
         if self.files.kept:
             notes.append(f"These were left as they were: {', '.join(sorted(self.files.kept)[:10])}.")
         if ranks.made:

@@ -22,7 +22,7 @@ _PHASES = {
     "optimizer": re.compile(r"/torch/optim/"),
 }
 _LASTING = {"backward": "gradients", "optimizer": "optimizer_state"}  # what outlives each of these phases
-_PLUMBING = re.compile(r"/torch/|/lib/python[\d.]+/(?!site-packages|dist-packages)|^<frozen|/bin/vgpu$")
+_PLUMBING = re.compile(r"/torch/|/lib/python[\d.]+/(?!site-packages|dist-packages)|^<frozen|^<eval_with_key|/bin/vgpu$")
 _LIBRARY = re.compile(r"/(site|dist)-packages/")
 _OWN_FOLDER = f"{Path(__file__).parent.parent}/"
 
