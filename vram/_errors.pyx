@@ -58,7 +58,7 @@ cdef int spill_failed(vram_error* error, const char* verb, const char* folder, i
     snprintf(
         error.text, sizeof(error.text),
         "Virtual VRAM could not %s its spill file in %.700s: %s. Make room there and try again, or choose another "
-        "folder or a larger budget with VirtualVRAM(spill_dir=..., ram=...).",
+        "folder or a larger budget with --spill-dir and --ram, or VirtualVRAM(spill_dir=..., ram=...).",
         verb, folder, strerror(os_errno),
     )
     return -1

@@ -31,7 +31,7 @@ cdef int log(void* argument) except -1:
     free(argument)
     logging.getLogger("vram").warning(
         "vram: spilling to %s, because %s of RAM no longer holds the data (%s allocated, of at most %s). "
-        "VirtualVRAM(ram=..., spill_dir=...) sets the budget and the folder.",
+        "--ram and --spill-dir, or VirtualVRAM(ram=..., spill_dir=...), set the budget and the folder.",
         folder, text(notice.ram), text(notice.allocated), text(notice.size),
     )
     return 0

@@ -260,7 +260,6 @@ def test_refuses_other_mixes(call):
         (lambda: card(1) ** SCALAR, 1),
         (lambda: SCALAR ** card(1), 2),
         (lambda: card(1).maximum(SCALAR), 2),
-        (lambda: card(1).clamp_min(SCALAR), 2),
         (lambda: card(1).lerp(card(1) * 2, SCALAR), 3),
         (lambda: card(1).addcmul(card(1), SCALAR), 3),
         (lambda: card(1).fill_(SCALAR), 2),

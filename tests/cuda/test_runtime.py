@@ -4,6 +4,9 @@ import contextlib
 import gc
 import io
 import multiprocessing
+import subprocess
+import sysconfig
+from pathlib import Path
 
 import pytest
 import torch
@@ -259,3 +262,47 @@ def test_no_kernel_of_torchs_cuda_build_is_left():
         if f"\n{prefix}CUDA: registered at /__w/" in torch._C._dispatch_dump(op)
     ]
     assert left == []
+
+
+EXTENSION = """
+#include <Python.h>
+#include <ATen/core/Tensor.h>
+#include <torch/library.h>
+
+namespace c10::cuda { c10::DeviceIndex device_count_ensure_non_zero(); }
+
+PyObject* launch(PyObject*, PyObject*) try {
+  return PyLong_FromLong(c10::cuda::device_count_ensure_non_zero());
+} catch (const std::exception& error) {
+  return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+}
+PyMethodDef methods[] = {{"launch", launch, METH_NOARGS}, {}};
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "compiled", nullptr, -1, methods};
+PyMODINIT_FUNC PyInit_compiled() { return PyModule_Create(&definition); }
+
+at::Tensor on_card(const at::Tensor& x) { std::abort(); }
+at::Tensor on_host(const at::Tensor& x) { return x.add(1); }
+TORCH_LIBRARY(compiled, m) {
+  m.def("both(Tensor x) -> Tensor").impl("both", c10::kCUDA, on_card).impl("both", c10::kCPU, on_host);
+  m.def("card_only(Tensor x) -> Tensor").impl("card_only", c10::kCUDA, on_card);
+}
+"""
+
+
+def test_a_compiled_extensions_cuda_code_is_never_run(tmp_path, monkeypatch):
+    folder = Path(torch.__file__).parent
+    if not (folder / "lib/libc10_cuda.so").exists() or Path("/dev/nvidiactl").exists():
+        pytest.skip("needs torch's CUDA build, and no driver")
+    (tmp_path / "compiled.cpp").write_text(EXTENSION)
+    includes = [f"-I{folder / 'include'}", f"-I{sysconfig.get_path('include')}", f"-L{folder / 'lib'}"]
+    command = ["c++", "-std=c++20", "-shared", "-fPIC", "-w", *includes, "compiled.cpp", "-o", "compiled.so"]
+    subprocess.run([*command, "-lc10_cuda", "-ltorch_cpu", "-lc10"], cwd=tmp_path, check=True)
+    monkeypatch.syspath_prepend(tmp_path)
+    import compiled
+
+    x = torch.ones(1, device="cuda")
+    assert torch.ops.compiled.both(x).item() == 2
+    with pytest.raises(NotImplementedError, match=r"vgpu\.implements\(torch\.ops\.compiled\.card_only"):
+        torch.ops.compiled.card_only(x)
+    with pytest.raises(NotImplementedError, match=r"CUDA extensions: compiled\.launch"):
+        compiled.launch()

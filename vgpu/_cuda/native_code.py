@@ -1,8 +1,11 @@
 """Keeps CUDA machine code from running: torch's own, an extension's, and Triton's."""
 
+import functools
+import mmap
 import re
 from collections.abc import Callable
-from types import ModuleType
+from importlib.machinery import ExtensionFileLoader
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -10,6 +13,7 @@ import torch
 from vgpu._cuda.runtime import unsupported
 
 _PREFIXES = ("", "Sparse", "SparseCsr", "NestedTensor", "Quantized")
+_NAMES_END = 4 << 20  # a library lists the libraries that it needs near its start
 
 built_in: set[tuple[str, str]] = set()  # the kernels of torch's own libraries, by op and the prefix of the key
 _seen: set[tuple[str, str]] = set()
@@ -32,16 +36,13 @@ def _replace_new_kernels() -> None:
 
     new = {entry for entry in _kernels() - _seen if "::" in entry[0]}
     _seen.update(new)
+    dump = torch._C._dispatch_dump
     native = {
         (op, prefix): Recipe(checked_when=When.ALWAYS)
         for op, prefix in new
-        if not re.search(rf"^{prefix}CUDA: registered (by vgpu|at \S+\.py:|at /dev/null)", _dump(op), re.MULTILINE)
+        if not re.search(rf"^{prefix}CUDA: registered (by vgpu|at \S+\.py:|at /dev/null)", dump(op), re.MULTILINE)
     }
     routes.register(native, "CUDA")
-
-
-def _dump(op: str) -> str:
-    return torch._C._dispatch_dump(op)
 
 
 def _then_replace(load: Callable[..., Any]) -> Callable[..., Any]:
@@ -51,6 +52,36 @@ def _then_replace(load: Callable[..., Any]) -> Callable[..., Any]:
         return loaded
 
     return load_and_replace
+
+
+def _explaining(module: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except RuntimeError as error:
+            if not re.search("(CUDA|NVIDIA) driver", str(error)):
+                raise
+        unsupported.refusal(f"CUDA extensions: {module}.{function.__name__} needs a real card")()
+
+    return call
+
+
+def _watch_extensions() -> None:
+    """A compiled module may register kernels as it is imported, or ask the driver from its own functions."""
+    execute = ExtensionFileLoader.exec_module
+
+    def exec_module(loader: ExtensionFileLoader, module: ModuleType) -> None:
+        execute(loader, module)
+        with open(loader.path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+            uses_torch, uses_cuda = (content.find(name, 0, _NAMES_END) > 0 for name in (b"libtorch", b"libc10_cuda"))
+        if uses_torch:
+            _replace_new_kernels()
+        for name, value in list(vars(module).items()) if uses_cuda else []:
+            if isinstance(value, BuiltinFunctionType):
+                vars(module)[name] = _explaining(module.__name__, value)
+
+    ExtensionFileLoader.exec_module = exec_module  # type: ignore[method-assign,assignment]
 
 
 def _refuse_triton(jit: ModuleType) -> None:
@@ -76,6 +107,7 @@ def install() -> None:
     from wrapt import register_post_import_hook
 
     _seen.update(built_in)
+    _watch_extensions()
     type(torch.ops).load_library = _then_replace(type(torch.ops).load_library)  # type: ignore[method-assign]
     vars(torch.cuda)["_compile_kernel"] = unsupported.refusal("compiling CUDA source code")
     register_post_import_hook(_refuse_building, "torch.utils.cpp_extension")
