@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, vgpu_command
 
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
 
@@ -18,6 +18,7 @@ def run(folder, *arguments):
 def test_doctor(tmp_path):
     result = run(tmp_path, "-m", "vgpu", "doctor")
     assert result.returncode == 0 and result.stdout.count("ok: ") == 2, result.stdout + result.stderr
+    assert f"/{run(tmp_path, '-m', 'vgpu', 'doctor', '--bridge-name').stdout}" in result.stdout
 
 
 def test_demo(tmp_path):
@@ -29,6 +30,12 @@ def test_demo(tmp_path):
 def test_a_bad_size_on_the_command_line(tmp_path):
     result = run(tmp_path, "-m", "vgpu", "demo", "--ram", "plenty")
     assert result.returncode == 2 and "'4GiB'" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_the_readmes_forecast():
+    command, *shown = re.search(r"```console\n\$ vgpu (.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1].splitlines()
+    printed = vgpu_command(*command.split(), status=1).stdout.splitlines()
+    assert [line for line in shown if line not in printed] == ["..."] * shown.count("...")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -16,9 +16,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="build into the installed package rather than the cache, for an image whose users have no compiler",
     )
+    parser.add_argument("--bridge-name", action="store_true", help="only print the bridge's file name, as a cache key")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.bridge_name:
+        print(_build.library_name(_build.find_torch()))
+        return 0
     _say("python", f"{platform.python_version()} ({sys.executable})")
     torch = _build.find_torch()
     _say("torch", f"{torch.version} ({torch.folder})")
