@@ -4,6 +4,7 @@ Each step imports what it needs, because torch is only partly there until the la
 """
 
 import ctypes
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -50,12 +51,15 @@ def import_torch(execute: Callable[[], None]) -> None:
     _machine.installed = _machine.inherited()
     os.environ["TORCH_DISABLE_NATIVE_JIT"] = "1"  # or Triton kernels would replace ours
     os.environ.setdefault("USE_HUB_KERNELS", "0")  # or transformers would fetch native CUDA kernels
-    steps = _Steps()
+    steps, collects = _Steps(), gc.isenabled()
     sys.meta_path.insert(0, steps)
+    gc.disable()  # imports make little garbage, and looking for it takes as long as all that we add
     try:
         execute()
+        from vgpu._cuda import finish
+
+        finish.install()
     finally:
         sys.meta_path.remove(steps)
-    from vgpu._cuda import finish
-
-    finish.install()
+        if collects:
+            gc.enable()

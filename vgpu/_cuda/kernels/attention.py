@@ -105,7 +105,7 @@ def forward(query: Tensor, key: Tensor, value: Tensor, options: Options) -> tupl
     """The output, in the inputs' dtype or wider, and each row's log-sum-exp. A row that sees nothing gives zeros."""
     if _suits_the_cpus_kernel(query, key, value, options):
         query, key, value = _faster(query, key, value)
-        output, totals = _aten._scaled_dot_product_flash_attention_for_cpu.default(
+        output, totals = torch._scaled_dot_product_flash_attention_for_cpu(
             query, key, value, 0.0, options.last == 0, attn_mask=_mask_for(query, options.bias), scale=options.scale
         )
         return output, totals

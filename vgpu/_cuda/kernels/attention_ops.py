@@ -37,7 +37,7 @@ def flash_seed(state: Tensor, dropout: float) -> tuple[int, int]:
 
 
 def philox_state(seed: tuple[int, int]) -> list[Tensor]:
-    return [torch.tensor(part, device="cpu") for part in seed]
+    return [torch.full((), part, dtype=torch.int64, device="cpu") for part in seed]
 
 
 def philox_seed(seed: Tensor, offset: Tensor, dropout: float) -> tuple[int, int]:
@@ -51,7 +51,8 @@ def refuse_debug_mask(asked: bool) -> None:
 
 def padded_totals(totals: Tensor, length: int) -> Tensor:
     padded = totals.new_zeros(*totals.shape[:2], -(-length // 32) * 32)
-    padded[..., : totals.size(2)] = totals[..., :length]
+    if length:
+        padded[..., : totals.size(2)] = totals
     return padded
 
 
