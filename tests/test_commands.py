@@ -33,7 +33,9 @@ def test_a_bad_size_on_the_command_line(tmp_path):
 
 
 def test_the_readmes_forecast():
-    command, *shown = re.search(r"```console\n\$ vgpu (.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1].splitlines()
+    command, *shown = re.search(r"```console\n\$ vgpu (.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[
+        1
+    ].splitlines()
     printed = vgpu_command(*command.split(), status=1).stdout.splitlines()
     assert [line for line in shown if line not in printed] == ["..."] * shown.count("...")
 

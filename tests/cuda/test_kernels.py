@@ -209,6 +209,31 @@ def test_lu_without_pivoting():
     assert torch.linalg.lu_factor_ex(torch.zeros(2, 2, device="cuda"), pivot=False).info.item() == 1
 
 
+def test_svd_drivers():
+    a = randn(3, 3)
+    assert torch.equal(torch.linalg.svdvals(a, driver="gesvdj"), torch.linalg.svdvals(a))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_sampling_and_sparse_products(dtype):
+    ones = torch.ones(3, 3, device="cuda", dtype=dtype)
+    for family in (torch.distributions.Gamma, torch.distributions.Beta):
+        assert family(ones, ones).sample().dtype == dtype
+    assert torch.equal(torch.binomial(ones, ones), ones)
+    for product in (ones.to_sparse_csr() @ ones, torch.sparse.mm(ones.to_sparse(), ones.to_sparse()).to_dense()):
+        assert torch.equal(product, ones * 3) and product.dtype == dtype
+    assert torch.equal(ones.to_sparse_csr() @ ones[0], ones[0] * 3)
+    with pytest.raises(NotImplementedError, match='"addmm_sparse_cuda" not implemented'):
+        torch.sparse.mm(ones.to_sparse(), ones)
+
+
+@pytest.mark.parametrize("op", [torch.mm, torch.mul])
+def test_refuses_plain_arithmetic_in_float8(op):
+    x = torch.ones(2, 2, device="cuda").to(torch.float8_e4m3fn)
+    with pytest.raises(NotImplementedError, match="not implemented for 'Float8_e4m3fn'"):
+        op(x, x)
+
+
 def test_complex_nansum():
     assert torch.tensor([1 + 2j, complex("nan"), 3j], device="cuda").nansum().item() == 1 + 5j
 

@@ -284,6 +284,8 @@ def test_allows_a_cards_scalar_into_a_cpu_tensor():
     host = torch.zeros(2)
     host[0] = card() * 3
     assert host.tolist() == [3, 0] and host.fill_(card()) is host and host.tolist() == [1, 1]
+    host[INDEX] = card() * 5
+    assert host.tolist() == [5, 1]
 
 
 def test_refuses_an_rnn_state_on_the_cpu():

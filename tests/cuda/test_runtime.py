@@ -187,7 +187,7 @@ def test_torchscript_runs_saves_and_loads():
     assert torch.equal(torch.jit.load(file)(x), layer(x))
 
 
-def test_profilers(tmp_path):
+def test_profilers(tmp_path, capfd):
     from torch.profiler import ProfilerActivity, profile
 
     x = torch.ones(8, 8, device="cuda")
@@ -199,6 +199,23 @@ def test_profilers(tmp_path):
     with torch.autograd.profiler.profile(use_device="cuda") as legacy:
         x @ x
     assert "aten::mm" in [event.name for event in legacy.function_events]
+    with torch.autograd.profiler.emit_nvtx():
+        x @ x
+    assert "Failed to record" not in capfd.readouterr().err
+
+
+def test_compiling_an_optimizer_step():
+    weight = nn.Parameter(torch.ones(2, device="cuda"))
+    weight.sum().backward()
+    torch.compiler.cudagraph_mark_step_begin()
+    torch.compile(torch.optim.Adam([weight], lr=0.1).step)()
+    assert weight.tolist() == pytest.approx([0.9, 0.9], abs=1e-5)
+
+
+def test_refuses_an_event_on_a_second_card():
+    event = torch.cuda.current_stream(0).record_event()
+    with pytest.raises(RuntimeError, match="does not match recording stream's device 1"):
+        event.record(torch.cuda.current_stream(1))
 
 
 def test_compile_trains_correctly_and_says_once_that_it_makes_no_triton():

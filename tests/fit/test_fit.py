@@ -105,6 +105,12 @@ SELECTION = """
     assert len(picked) == len(rare.nonzero()) == rare.sum().item()
     x[rare] = picked * 2
     print("picked", len(picked))
+    torch.nn.init.trunc_normal_(x, std=0.02, a=-0.04, b=0.04)
+    assert torch.ones(512, 512, dtype=torch.long, device="cuda").sum().item() == 512 * 512
+    torch.linalg.inv(x[:, :8].T @ x[:, :8])
+    experts = x[:, :4].argmax(1)
+    assert all((experts == expert).any() for expert in range(4))
+    x.split(torch.nn.functional.one_hot(experts, 4).sum(0).tolist())
 """
 
 
@@ -116,6 +122,8 @@ def test_shapes_that_depend_on_skipped_values_take_the_worst_case(tmp_path):
 
 
 SAVING = """
+    from shutil import rmtree
+    rmtree("early")
     import os, pathlib, pickle, shutil, numpy, torch, safetensors.torch
     from torch import save
 
@@ -131,7 +139,12 @@ SAVING = """
     torch.jit.script(layer).save("scripted")
     numpy.save("array.npy", state["weight"].cpu().numpy())
     pathlib.Path("pickled").write_bytes(pickle.dumps(state))
-    shutil.copy("plain", "copied"), pathlib.Path("removed").unlink(), shutil.rmtree("folder")
+    for copy in (shutil.copy, shutil.copy2, shutil.copyfile):
+        copy("plain", "copied"), copy("plain", "fresh copy")
+    pathlib.Path("touched").touch(), save(state, "touched")
+    pathlib.Path("removed").unlink(), os.symlink("plain", "removed"), rmtree("folder"), os.makedirs("folder")
+    torch.export.save(torch.export.export(layer, (state["bias"],)), "exported.pt2")
+    torch.jit.trace(lambda x: x + 1, state["bias"]).save("traced")
     torch.save(state, "fresh.tmp"), os.rename("fresh.tmp", "fresh")
     assert os.path.exists("fresh")
     pathlib.Path("log").write_text("a new file")
@@ -139,9 +152,10 @@ SAVING = """
 
 
 def test_the_users_files_are_left_as_they_were(tmp_path):
-    (tmp_path / "folder").mkdir()
-    names = "plain opened replaced safe scripted array.npy pickled copied removed folder/inner".split()
+    names = "plain opened replaced safe scripted array.npy pickled copied removed touched exported.pt2 traced".split()
+    names += ["folder/inner", "early/inner"]
     for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("trained")
     report, _ = fit(tmp_path, SAVING)
     found = {str(path.relative_to(tmp_path)): path for path in tmp_path.rglob("*") if path.is_file()}

@@ -7,7 +7,8 @@ import torch
 
 # c10::ScalarType, in order.
 _DTYPES = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool".split()
-DTYPE_NUMBERS = {getattr(torch, name): number for number, name in enumerate(_DTYPES)} | {torch.bfloat16: 15}
+DTYPE_NUMBERS = {getattr(torch, name): number for number, name in enumerate(_DTYPES)}
+DTYPE_NUMBERS |= {torch.bfloat16: 15, torch.float8_e5m2: 23, torch.float8_e4m3fn: 24}
 
 
 class Call:

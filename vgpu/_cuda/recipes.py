@@ -31,8 +31,15 @@ def for_cards() -> routes.Routes:
     chosen["mkldnn_rnn_layer", ""].host_results = 0b1000
     chosen["mkldnn_rnn_layer_backward", ""].any_device = routes.positions("mkldnn_rnn_layer_backward", ["workspace"])
     for (op, prefix), recipe in chosen.items():
+        name = op.partition(".")[0]
+        for rule in rules.RULES.get(name, ()) if prefix != "NestedTensor" else ():
+            recipe.checked_when |= rule.when
+            recipe.checked_dtypes |= _mask(rule.dtypes)
         if not prefix:
             _amend(op, recipe)
+        elif prefix.startswith("Sparse") and name in widening.SPARSE_PRODUCTS:
+            recipe.widened_dtypes = _mask([torch.float16, torch.bfloat16])
+            recipe.checked_dtypes |= recipe.widened_dtypes
     return chosen
 
 
@@ -54,9 +61,6 @@ def _follow_torchs_table(chosen: routes.Routes) -> None:
 
 def _amend(op: str, recipe: Recipe) -> None:
     name = op.partition(".")[0]
-    for rule in rules.RULES.get(name, ()):
-        recipe.checked_when |= rule.when
-        recipe.checked_dtypes |= _mask(rule.dtypes)
     if name.startswith("_foreach_") and "copy" not in name:
         recipe.checked_when |= When.MIXED_DEVICES
     if name in scratch.TABLE:

@@ -34,6 +34,7 @@ _TABLE: tuple[tuple[tuple[torch.dtype, ...], list[str]], ...] = (
     (_HALVES, ["_upsample_bicubic2d_aa", "_upsample_bicubic2d_aa_backward"]),
     (_HALVES, ["native_layer_norm", "native_layer_norm_backward"]),  # for its float32 statistics
     ((HALF,), "rrelu_with_noise round polygamma _softmax_backward_data _log_softmax_backward_data".split()),
+    (_HALVES, "_standard_gamma _standard_gamma_grad _sample_dirichlet binomial".split()),
     ((torch.bool,), ["abs", "trace"]),
     ((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64), ["histc"]),
 )
@@ -42,6 +43,8 @@ DTYPES: dict[str, set[torch.dtype]] = {}
 for _dtypes, _names in _TABLE:
     for _name in _names:
         DTYPES.setdefault(_name, set()).update(_dtypes)
+
+SPARSE_PRODUCTS = "mm addmm addmv _sparse_sparse_matmul".split()  # in both half dtypes
 
 WIDE_RESULTS = {"native_layer_norm": 0b110}
 WIDE_ARGUMENTS = {"native_layer_norm_backward": ("mean", "rstd")}

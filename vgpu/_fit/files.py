@@ -2,6 +2,8 @@
 
 A file that had contents before the run is never changed: writes go to a shadow, which later reads see, and removing
 or renaming it does nothing. A new file is made for real, but a new checkpoint is removed when the run ends.
+
+It is installed as Python starts, before the script can bind any of these functions, and so never imports torch.
 """
 
 import builtins
@@ -16,14 +18,9 @@ import stat
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import ModuleType
 from typing import Any
 
-import torch
-from wrapt import register_post_import_hook
-
-from vgpu._backend.libraries.safetensors_files import replace_everywhere
-from vgpu._fit.job import Job
+from vgpu._fit.job import Job, current
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_TRUNC | os.O_APPEND
 _CHANGES = {"os.remove": (0,), "os.rename": (0, 1), "os.truncate": (0,)}  # audit events, with their paths' positions
@@ -35,6 +32,7 @@ class Files:
     def __init__(self, job: Job) -> None:
         self._job = job
         self.kept: set[str] = set()  # the user's files that the script tried to change
+        self._users: set[str] = set()  # those found so far, whatever happens to their times later
         self._checkpoints: set[str] = set()
         self._moved: set[str] = set()  # where the script thinks that it put one of the user's
         self._saving = threading.local()
@@ -45,14 +43,18 @@ class Files:
     def _is_users(self, path: str | None) -> bool:
         if path is None or path.startswith(("/proc/", "/sys/", "/dev/shm/", self._job.folder)):
             return False
+        if path in self._users:
+            return True
         try:
             found = os.stat(path)
         except (OSError, ValueError):
             return False
         if stat.S_ISDIR(found.st_mode):
             return any(self._is_users(os.path.join(top, name)) for top, _, names in os.walk(path) for name in names)
-        is_older = found.st_ctime_ns <= self._job.started
-        return stat.S_ISREG(found.st_mode) and found.st_size > 0 and is_older and not path.endswith(".pyc")
+        is_older = found.st_ctime_ns <= self._job.started and path not in self._checkpoints
+        if stat.S_ISREG(found.st_mode) and found.st_size > 0 and is_older and not path.endswith(".pyc"):
+            self._users.add(path)
+        return path in self._users
 
     def _shadow(self, path: str) -> str:
         return str(self._job.shadows / hashlib.sha256(os.fsencode(path)).hexdigest())
@@ -76,7 +78,7 @@ class Files:
         return self._shadow(real) if real in self.kept and os.path.isfile(self._shadow(real)) else path
 
     def _note_checkpoint(self, path: str) -> None:
-        if path not in self._checkpoints:
+        if path not in self._checkpoints and (os.path.isfile(path) or not os.path.lexists(path)):  # not /dev/null
             self._checkpoints.add(path)
             with _open(self._job.leftovers, "a") as leftovers:
                 print(json.dumps(path), file=leftovers)
@@ -84,12 +86,12 @@ class Files:
     @contextlib.contextmanager
     def saving(self, target: Any) -> Iterator[Any]:
         """Where a checkpoint goes, given its path or an open file."""
-        self._saving.now = True
+        outer, self._saving.now = getattr(self._saving, "now", False), True
         try:
             self.for_writing(getattr(target, "name", None) if hasattr(target, "write") else None)
             yield self.for_writing(target)
         finally:
-            self._saving.now = False
+            self._saving.now = outer
 
     def open(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         writes = isinstance(mode, str) and set(mode) & set("wa+") and "x" not in mode
@@ -135,6 +137,43 @@ class Files:
 
         return rename_unless_users
 
+    def copying(self, copy: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(copy)
+        def copy_and_note(src: Any, dst: Any, **kwargs: Any) -> Any:
+            is_checkpoint = self._resolve(src) in self._checkpoints or self._for_reading(src) is not src
+            with self.saving(dst) if is_checkpoint else contextlib.nullcontext():
+                return copy(src, dst, **kwargs)
+
+        return copy_and_note
+
+    def making(self, make: Callable[..., None], position: int) -> Callable[..., None]:
+        """What the script thinks that it removed is still there."""
+
+        @functools.wraps(make)
+        def make_unless_kept(*args: Any, **kwargs: Any) -> None:
+            if position and args:
+                self._is_users(self._resolve(args[0]))  # a new link changes its ctime
+            try:
+                make(*args, **kwargs)
+            except FileExistsError:
+                path = self._resolve(args[position]) if len(args) > position else None
+                if not any(f"{path}/".startswith(f"{kept}/") for kept in self.kept):
+                    raise
+
+        return make_unless_kept
+
+    def stamping(self, stamp: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(stamp)
+        def stamp_unless_users(path: Any, *args: Any, **kwargs: Any) -> None:
+            real = self._resolve(path)
+            if real is None or not (os.path.isfile(real) and self._is_users(real)):
+                stamp(path, *args, **kwargs)
+
+        for abilities in (os.supports_follow_symlinks, os.supports_dir_fd, os.supports_fd):
+            if stamp in abilities:
+                abilities.add(stamp_unless_users)
+        return stamp_unless_users
+
     def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         """Refuses what gets past the functions above."""
         positions = (0,) if event == "open" and arguments[2] & _WRITES else _CHANGES.get(event, ())
@@ -146,45 +185,18 @@ class Files:
                 raise PermissionError(f"vgpu fit does not let a script change {os.fsdecode(path)}: use `vgpu run`")
 
 
-def _guard_saver(files: Files, save: Callable[..., Any], position: int, keyword: str) -> Any:
-    @functools.wraps(save)
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        by_position = len(args) > position
-        with files.saving(args[position] if by_position else kwargs.get(keyword)) as target:
-            if by_position:
-                return save(*args[:position], target, *args[position + 1 :], **kwargs)
-            return save(*args, **{**kwargs, keyword: target})
-
-    return guarded
-
-
-def install(job: Job) -> Files:
+@functools.cache
+def install() -> Files:
+    job = current()
+    assert job is not None
     files = Files(job)
     builtins.open = io.open = files.open
     os.open = files.os_open
     os.remove = os.unlink = files.removing(os.remove)
     shutil.rmtree = files.removing(shutil.rmtree)  # type: ignore[assignment]
+    shutil.copyfile = files.copying(shutil.copyfile)  # type: ignore[assignment]
     os.rename, os.replace = files.renaming(os.rename), files.renaming(os.replace)
+    os.mkdir, os.symlink, os.link = files.making(os.mkdir, 0), files.making(os.symlink, 1), files.making(os.link, 1)
+    os.chmod, os.utime = files.stamping(os.chmod), files.stamping(os.utime)
     sys.addaudithook(files.audit)
-
-    # These write from native code.
-    replace_everywhere(torch.save, _guard_saver(files, torch.save, 1, "f"))
-    replace_everywhere(torch.jit.save, _guard_saver(files, torch.jit.save, 1, "f"))
-    scripted: Any = torch._C.ScriptModule
-    scripted.save = _guard_saver(files, scripted.save, 1, "filename")
-
-    def guard_safetensors(module: ModuleType) -> None:
-        replace_everywhere(module.save_file, _guard_saver(files, module.save_file, 1, "filename"))
-
-    def guard_hdf5(h5py: ModuleType) -> None:
-        start = h5py.File.__init__
-
-        def guarded(self: Any, name: Any, mode: str = "r", *args: Any, **kwargs: Any) -> None:
-            start(self, name if mode == "r" else files.for_writing(name, mode != "w"), mode, *args, **kwargs)
-
-        h5py.File.__init__ = guarded
-
-    register_post_import_hook(guard_safetensors, "safetensors.torch")
-    register_post_import_hook(guard_safetensors, "safetensors.numpy")
-    register_post_import_hook(guard_hdf5, "h5py")
     return files

@@ -12,6 +12,8 @@ from vgpu._cuda import cards
 from vgpu.bridge._library import library
 
 by_card: defaultdict[int, list[tuple[int, int, str]]] = defaultdict(list)
+without_gradients: set[int] = set()  # so far, by the parameter's id
+_with_gradients: set[int] = set()
 
 
 def _label(values: Any, kind: str) -> None:
@@ -28,6 +30,9 @@ def label_inputs(optimizer: torch.optim.Optimizer) -> None:
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     _label([parameter.grad for parameter in parameters], "gradients")
     _label(parameters, "parameters")
+    _with_gradients.update(id(parameter) for parameter in parameters if parameter.grad is not None)
+    without_gradients.update(id(parameter) for parameter in parameters if parameter.requires_grad)
+    without_gradients.difference_update(_with_gradients)
 
 
 def label_state(optimizer: torch.optim.Optimizer) -> None:

@@ -66,13 +66,19 @@ def _equal(left: Tensor, right: Tensor) -> bool:
 
 @_for("all", "all.dim", "all.dims", small_too=False)
 def _all(source: Tensor, *arguments: Any) -> Tensor:
-    """So that checks such as `isfinite(x).all()` pass. `any` gives False, for the same reason."""
+    """So that checks such as `isfinite(x).all()` pass."""
     return _filled(source.to("meta").all(*arguments), 1)
+
+
+@_for("any", "any.dim", "any.dims", small_too=False)
+def _any(source: Tensor, *arguments: Any) -> Tensor:
+    """False, so that `isnan(x).any()` passes, and a loop that draws again until no value is out of range ends."""
+    return source.to("meta").any(*arguments)
 
 
 def _compare(op: _Shapes, *operands: Any) -> Tensor:
     """As the stand-ins would compare, so that `isfinite` holds."""
-    shaped: Tensor = op(*(value.to("meta") if isinstance(value, Tensor) else value for value in operands))
+    shaped: Tensor = _on_meta(op, *operands)
     if shaped.nbytes > LARGEST_COMPUTED:
         return shaped
     values = op(*(_stand_in(value) if isinstance(value, Tensor) and value.is_meta else value for value in operands))
@@ -83,11 +89,45 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _for(f"{_name}.Scalar", f"{_name}.Tensor", small_too=False)(partial(_compare, getattr(torch, _name)))
 
 
-@_for("sum.dim_IntList")
+@_for("sum.dim_IntList", small_too=False)
 def _sum(source: Tensor, dims: list[int] | None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """A count of a mask agrees with what the mask selects: everything."""
     result = _aten.sum.dim_IntList(source.to("meta"), dims, keepdim, dtype=dtype)
-    return _filled(result, source.numel() // max(result.numel(), 1)) if source.dtype == torch.bool else result
+    return _filled(result, source.numel() // max(result.numel(), 1)) if result.dtype == torch.int64 else result
+
+
+def _spread(indices: Tensor, source: Tensor, dim: int | None) -> Tensor:
+    """Choices take turns, so that every expert of a mixture gets tokens, and so gradients and optimizer state."""
+    if indices.nbytes > LARGEST_COMPUTED or not source.dim():
+        return indices
+    choices = source.numel() if dim is None else source.size(dim)
+    return torch.arange(indices.numel(), device="cpu").remainder_(choices).view(indices.shape)
+
+
+@_for("topk")
+def _topk(source: Tensor, k: int, dim: int = -1, *options: bool) -> tuple[Tensor, Tensor]:
+    values, indices = source.to("meta").topk(k, dim, *options)
+    return values, _spread(indices, source, dim)
+
+
+@_for("max.dim")
+def _max(source: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    values, indices = source.to("meta").max(dim, keepdim)
+    return values, _spread(indices, source, dim)
+
+
+@_for("argmax")
+def _argmax(source: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return _spread(source.to("meta").argmax(dim, keepdim), source, dim)
+
+
+def _on_meta(op: _Shapes, *arguments: Any, **options: Any) -> Any:
+    return op(*(value.to("meta") if isinstance(value, Tensor) else value for value in arguments), **options)
+
+
+# A matrix of stand-ins is singular.
+for _name in ("linalg_inv_ex", "linalg_cholesky_ex", "_linalg_solve_ex", "linalg_lu_factor_ex", "linalg_lu_solve"):
+    _for(_name)(partial(_on_meta, getattr(_aten, _name).default))
 
 
 @_for("_amp_foreach_non_finite_check_and_unscale_")
@@ -98,7 +138,10 @@ def _find_no_overflow(*_: object) -> None:
 @_for("nonzero")
 def _nonzero(source: Tensor) -> Tensor:
     worst_cases.add("nonzero")
-    return _meta(source.dim(), source.numel()).t()
+    shaped = _meta(source.dim(), source.numel()).t()
+    if shaped.nbytes > LARGEST_COMPUTED:
+        return shaped
+    return torch.empty_like(shaped, device="cpu").copy_(torch.ones(source.shape, device="cpu").nonzero())
 
 
 def _selected(mask: Tensor, op: str) -> int:

@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from vgpu._backend import autograd
 from vgpu._cuda import cards, compiler
-from vgpu._fit import files, labels, ranks, shapes
+from vgpu._fit import files, labels, ranks, savers, shapes
 from vgpu._fit.job import Job
 from vgpu.bridge._library import library
 
@@ -29,7 +29,7 @@ _MOST_EVENTS = 2_000_000
 
 class _Watch:
     def __init__(self, job: Job) -> None:
-        self.job, self.files = job, files.install(job)
+        self.job, self.files = job, files.install()
         self.process = os.getpid()
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.steps: Counter[int] = Counter()  # by optimizer
@@ -87,6 +87,11 @@ class _Watch:
                 f"Some shapes depend on values that were skipped, so the worst case was taken for "
                 f"{', '.join(sorted(shapes.worst_cases))}. --compute gives the real ones."
             )
+        if labels.without_gradients and not self.job.compute:
+            notes.append(
+                f"{len(labels.without_gradients)} of the optimizer's parameters never got a gradient. If a branch on "
+                "skipped values left them out, the real peak is higher: --compute tells."
+            )
         if shapes.computed:
             notes.append(f"These ops have no shape function, and ran on zeros: {', '.join(sorted(shapes.computed))}.")
         if compiler.say_once.cache_info().currsize:
@@ -134,6 +139,7 @@ def install(job: Job) -> None:
     # The report needs the whole history, so the script cannot end it.
     vars(torch._C).update(dict.fromkeys(("_cuda_record_memory_history", "_cuda_record_memory_history_legacy"), _ignore))
     labels.install()
+    savers.install(watch.files)
     if job.ranks > 1:
         ranks.install()
 

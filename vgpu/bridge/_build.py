@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import vram
 
-SUPPORTED_TORCH = ("2.13", "2.14")
+SUPPORTED_TORCH = ("2.11", "2.12", "2.13", "2.14")
 PREBUILT = Path(__file__).parent / "prebuilt"
 
 SOURCES = Path(__file__).parent / "csrc"
@@ -60,7 +60,7 @@ def find_torch() -> Torch:
     version = match[1] if match else "of an unknown version"
     if ".".join(version.split(".")[:2]) not in SUPPORTED_TORCH:
         raise BridgeError(
-            f"vgpu supports torch {' and '.join(SUPPORTED_TORCH)}, not torch {version}. {_torch_advice()}"
+            f"vgpu supports torch {SUPPORTED_TORCH[0]} to {SUPPORTED_TORCH[-1]}, not torch {version}. {_torch_advice()}"
         )
     return Torch(folder, version, build)
 

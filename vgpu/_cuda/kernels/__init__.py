@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from vgpu._cuda import attention_choice
+from vgpu._cuda import attention_choice, native_functions
 from vgpu._cuda.kernels import attention_ops, cells, linalg, norms, others, packed_attention
 from vgpu._cuda.kernels.table import KERNELS, Kernel, kernel
 
@@ -22,6 +22,7 @@ kernel("_fused_sdp_choice", on_device=True)(attention_choice.choose)
 
 
 def install() -> dict[str, Kernel]:
-    for op, entry in KERNELS.items():
+    present = {op: entry for op, entry in KERNELS.items() if op in native_functions.kernels()}  # in this torch
+    for op, entry in present.items():
         _library.impl(op, KEY, entry.function, False)
-    return KERNELS
+    return present

@@ -50,3 +50,10 @@ def _lu(matrices: Tensor, *, pivot: bool = True, **outs: Tensor) -> Any:
         return _aten.linalg_lu(matrices, **outs)
     results = torch.lu_unpack(*_eliminate(matrices)[:2], unpack_pivots=False)
     return tuple(map(deliver, results, map(outs.get, "PLU")))
+
+
+@kernel("_linalg_svd", "_linalg_svd.U")
+def _svd(*arguments: Any, driver: str | None = None, **outs: Tensor) -> Any:
+    if driver not in (None, "gesvd", "gesvdj", "gesvda"):
+        raise RuntimeError(f"torch.linalg.svd: unknown svd driver {driver} in svd_cusolver computation.")
+    return _aten._linalg_svd(*arguments, **outs)

@@ -9,7 +9,25 @@ from vgpu._cuda.rules.dtypes import name_of
 from vgpu._cuda.rules.table import rule
 from vgpu.bridge._recipe import When
 
+_C_NAMES = {torch.half: "c10::Half", torch.bfloat16: "c10::BFloat16", torch.float: "float", torch.double: "double"}
+
 rule("convolution", "_convolution", when=When.MIXED_FLOATS)(placement.check_convolution_types)
+
+
+@rule("mm", "addmm", "bmm", "baddbmm", when=When.MIXED_FLOATS)
+def _factors(call: Call) -> None:
+    """The CPU refuses these in other words, and a Meta kernel not at all."""
+    left, right, *_ = (
+        tensor.dtype for name, tensor in call.tensors() if name != "self" or "beta" not in call.parameters
+    )
+    if left == right or "out_dtype" in call.parameters:
+        return
+    if call.name == "mm":
+        names = (_C_NAMES.get(dtype, name_of(dtype)) for dtype in (left, right))
+        raise RuntimeError("expected mat1 and mat2 to have the same dtype, but got: {} != {}".format(*names))
+    if call.name == "addmm":
+        raise RuntimeError(f"mat1 and mat2 must have the same dtype, but got {name_of(left)} and {name_of(right)}")
+    raise RuntimeError(f"expected scalar type {name_of(left)} but found {name_of(right)}")
 
 
 @rule("native_layer_norm", "native_group_norm", when=When.MIXED_FLOATS)

@@ -7,11 +7,13 @@ from vgpu._cuda.rules.table import rule
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _HALVES = (torch.float16, torch.bfloat16)
+_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 # The name of CUDA's kernel in the error, the dtypes, and the ops.
 _LACKING = (
-    ("addmm_cuda", _INTEGERS, ("mm", "addmm", "addmm_", "_addmm_activation", "addbmm", "addbmm_")),
-    ("baddbmm_cuda", _INTEGERS, ("bmm", "baddbmm", "baddbmm_")),
+    ("addmm_cuda", _INTEGERS + _FLOAT8, ("mm", "addmm", "addmm_", "_addmm_activation", "addbmm", "addbmm_")),
+    ("mul_cuda", _FLOAT8, ("mul", "mul_")),
+    ("baddbmm_cuda", _INTEGERS + _FLOAT8, ("bmm", "baddbmm", "baddbmm_")),
     ("addmv_impl_cuda", _INTEGERS, ("addmv", "addmv_")),
     ("dot", _INTEGERS, ("dot", "vdot")),
     ("slow_conv2d_cuda", _INTEGERS, ("convolution", "_convolution", "_slow_conv2d_forward")),
@@ -39,6 +41,8 @@ _NAMES = {
     torch.float32: "Float",
     torch.float64: "Double",
     torch.complex32: "ComplexHalf",
+    torch.float8_e4m3fn: "Float8_e4m3fn",
+    torch.float8_e5m2: "Float8_e5m2",
 }
 
 
@@ -57,7 +61,7 @@ def _refuse(kernel: str, dtypes: tuple[torch.dtype, ...], ops: tuple[str, ...]) 
         # Mixed dtypes are promoted, or get the CPU's error. An empty product returns before it picks a kernel.
         found = {tensor.dtype for tensor in operands}
         if len(found) == 1 and (dtype := found.pop()) in dtypes and all(tensor.numel() for tensor in operands):
-            raise not_implemented(kernel, dtype)
+            raise not_implemented("addmm_sparse_cuda" if any(t.is_sparse for t in operands) else kernel, dtype)
 
 
 for _entry in _LACKING:
@@ -86,3 +90,10 @@ def _unscale(call: Call) -> None:
 def _bag_weights_backward(call: Call) -> None:
     if call["grad"].dtype == torch.bfloat16:
         raise not_implemented("_embedding_bag_per_sample_weights_backward_cuda", torch.bfloat16)
+
+
+@rule("mm", "addmm", "addmm_")  # recipes.py sends it sparse half operands only
+def _coo_product(call: Call) -> None:
+    left, right = call["mat1" if "mat1" in call.parameters else "self"], call["mat2"]
+    if left.is_sparse and right.layout == torch.strided and left.dtype == right.dtype in _HALVES and left._nnz():
+        raise not_implemented("addmm_sparse_cuda", left.dtype)

@@ -77,6 +77,8 @@ def check(call: Call) -> None:
     if own_check := _OWN_CHECKS.get(call.name):
         own_check(call)
     operands = [(name, tensor) for name, tensor in operands if name not in _ANYWHERE.get(call.name, ())]
+    if call.name == "_index_put_impl_" and not (isinstance(values := call["values"], torch.Tensor) and values.dim()):
+        return None  # it moves a single value itself
     scalars = [name for name, tensor in operands if _may_be_scalar(call, name, tensor)]
     if not call.name.startswith(_ANY_NUMBER_OF_SCALARS):
         del scalars[1:]

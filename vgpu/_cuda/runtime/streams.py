@@ -53,6 +53,10 @@ class _CudaEventBase(_C.Event):  # type: ignore[misc]
         return super().device if self.event_id else None
 
     def record(self, stream: Any) -> None:
+        if (own := self.device) is not None and own != stream.device:
+            raise RuntimeError(
+                f"Event device {own.index} does not match recording stream's device {stream.device.index}."
+            )
         super().record(stream)
         self._time = time.perf_counter()  # torch.Event compares only objects of exactly its own type
 

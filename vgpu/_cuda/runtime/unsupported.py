@@ -46,6 +46,7 @@ _FEATURES = {
 _CLASSES = {
     "_CUDAGraph": GRAPHS,
     "_acceleratorGraph": GRAPHS,
+    "_cuda_CUDAAllocator_AllocatorState": GRAPHS,
     "_MemPool": "private memory pools (torch.cuda.MemPool)",
 }
 

@@ -1,6 +1,7 @@
 #include "collectives.h"
 
 #include <c10/util/Registry.h>
+#include <torch/headeronly/version.h>
 #include <torch/library.h>
 
 #include <torch/csrc/distributed/c10d/Types.hpp>
@@ -18,6 +19,11 @@ TORCH_API c10::Registry<c10::DeviceType, std::unique_ptr<Timer>, c10::Device>* T
 namespace vgpu {
 namespace {
 
+#if TORCH_VERSION_MINOR >= 13
+using PreMulSum = c10d::PreMulSumSupplement;
+#else
+using PreMulSum = c10d::NCCLPreMulSumSupplement;
+#endif
 using WorkPointer = c10::intrusive_ptr<c10d::Work>;
 
 // A collective that Python runs. Its results are the caller's own device tensors.
@@ -56,7 +62,7 @@ void end_work(const WorkPointer& work, std::optional<std::string> error, int64_t
 
 // Python cannot open a boxed ReduceOp. Returns its kind, and PREMUL_SUM's factor as a number or a tensor.
 std::tuple<int64_t, double, std::optional<at::Tensor>> read_reduction(const c10::intrusive_ptr<c10d::ReduceOp>& op) {
-  const auto* extra = static_cast<const c10d::PreMulSumSupplement*>(op->supplement_.get());
+  const auto* extra = static_cast<const PreMulSum*>(op->supplement_.get());
   if (!extra) return {op->op_, 1.0, std::nullopt};
   if (!extra->tensor_factor.defined()) return {op->op_, extra->double_factor, std::nullopt};
   return {op->op_, 1.0, extra->tensor_factor};

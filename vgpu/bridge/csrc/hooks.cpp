@@ -2,6 +2,8 @@
 #include <ATen/core/CachingHostAllocator.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <c10/util/ApproximateClock.h>
+#include <torch/csrc/profiler/stubs/base.h>
 
 #include "generator.h"
 #include "memory.h"
@@ -66,10 +68,33 @@ struct CardHooks final : Hooks<at::CUDAHooksInterface> {
   mutable std::vector<int64_t> plan_limits = std::vector<int64_t>(kMaxDevices, 4096);
 };
 
+// The profiler's way to time a card and to mark ranges. A card's times are the host's.
+struct ProfilerHooks final : torch::profiler::impl::ProfilerStubs {
+  using Event = torch::profiler::impl::ProfilerVoidEventStub;
+
+  void record(c10::DeviceIndex* device, Event* event, int64_t* host_nanoseconds) const override {
+    if (device) *device = this_thread.device;
+    if (host_nanoseconds) *host_nanoseconds = c10::getTime();
+    *event = std::make_shared<int64_t>(c10::getTime());
+  }
+  float elapsed(const Event* start, const Event* end) const override {
+    return (*static_cast<int64_t*>(end->get()) - *static_cast<int64_t*>(start->get())) / 1e3f;
+  }
+  bool enabled() const override { return true; }
+  void onEachDevice(std::function<void(int)> visit) const override {
+    for (int index = 0; index < device_count(); ++index) visit(index);
+  }
+  void mark(const char*) const override {}
+  void rangePush(const char*) const override {}
+  void rangePop() const override {}
+  void synchronize() const override {}
+};
+
 }  // namespace
 
 void install_hooks() {
   if (!is_cuda()) return at::RegisterPrivateUse1HooksInterface(new OutsideHooks);
+  torch::profiler::impl::registerCUDAMethods(new ProfilerHooks);
   const auto make = [](at::CUDAHooksArgs) { return std::unique_ptr<at::CUDAHooksInterface>(new CardHooks); };
   at::CUDAHooksRegistry()->Register("CUDAHooks", make, c10::REGISTRY_PREFERRED);
   TORCH_CHECK(dynamic_cast<const CardHooks*>(&at::detail::getCUDAHooks()),

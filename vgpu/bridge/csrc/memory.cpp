@@ -1,6 +1,7 @@
 #include "memory.h"
 
 #include <c10/core/CachingDeviceAllocator.h>
+#include <torch/headeronly/version.h>
 
 #include <cstring>
 #ifdef __GLIBC__
@@ -68,7 +69,9 @@ c10::CachingDeviceAllocator::DeviceStats as_device_stats(const vram_ledger_stats
   copy(stats.oversize_segments, books.oversize_segments);
   stats.num_alloc_retries = books.num_alloc_retries;
   stats.num_ooms = books.num_ooms;
+#if TORCH_VERSION_MINOR >= 12
   stats.num_oom_rejections = books.num_oom_rejections;
+#endif
   stats.num_sync_all_streams = books.num_sync_all_streams;
   stats.num_device_alloc = books.num_device_alloc;
   stats.num_device_free = books.num_device_free;

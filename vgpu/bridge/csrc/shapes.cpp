@@ -195,7 +195,14 @@ void run_sparingly(const c10::OperatorHandle& op, const Plan& plan, Stack& stack
     for (const c10::IValue& result : torch::jit::last(stack, op.schema().returns().size()))
       for_each_tensor(result, mark_unknown);
   };
-  if (!hollow && !(is_dense && unknown && op.hasKernelForDispatchKey(kUnknownKey))) {
+  // A mask may be small although the tensor that it came from is hollow.
+  const auto may_mask_hollow = [](const at::Tensor& tensor) {
+    return size_t(tensor.numel()) > largest_computed / 8 && is_unknown(tensor);
+  };
+  const bool has_own_shapes = is_dense && unknown &&
+                              (op.hasKernelForDispatchKey(kUnknownKey) ||
+                               (op.hasKernelForDispatchKey(kShapeKey) && any_tensor(arguments, may_mask_hollow)));
+  if (!hollow && !has_own_shapes) {
     try {
       return finish(/*may_give_up=*/is_dense);
     } catch (const TooLarge&) {
