@@ -234,6 +234,14 @@ def test_refuses_plain_arithmetic_in_float8(op):
         op(x, x)
 
 
+def test_fused_and_depthwise_convolutions():
+    x, weight, bias = (randn(*shape).detach() for shape in ((1, 2, 5, 5), (2, 1, 3, 3), (2,)))
+    geometry, plain = ([1, 1], [1, 1], [1, 1]), F.conv2d(x, weight, bias, padding=1, groups=2)
+    assert torch.equal(torch.ops.aten._conv_depthwise2d(x, weight, [3, 3], bias, *geometry), plain)
+    assert torch.equal(torch.cudnn_convolution_relu(x, weight, bias, *geometry, 2), plain.relu())
+    assert torch.equal(torch.cudnn_convolution_add_relu(x, weight, x, 2, bias, *geometry, 2), (plain + 2 * x).relu())
+
+
 def test_complex_nansum():
     assert torch.tensor([1 + 2j, complex("nan"), 3j], device="cuda").nansum().item() == 1 + 5j
 

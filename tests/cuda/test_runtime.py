@@ -207,6 +207,7 @@ def test_profilers(tmp_path, capfd):
 def test_compiling_an_optimizer_step():
     weight = nn.Parameter(torch.ones(2, device="cuda"))
     weight.sum().backward()
+    torch.compiler.reset()
     torch.compiler.cudagraph_mark_step_begin()
     torch.compile(torch.optim.Adam([weight], lr=0.1).step)()
     assert weight.tolist() == pytest.approx([0.9, 0.9], abs=1e-5)

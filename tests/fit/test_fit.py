@@ -147,6 +147,8 @@ SAVING = """
     torch.jit.trace(lambda x: x + 1, state["bias"]).save("traced")
     torch.save(state, "fresh.tmp"), os.rename("fresh.tmp", "fresh")
     assert os.path.exists("fresh")
+    os.mkdir("step.tmp"), pathlib.Path("step.tmp/config").write_text("{}"), save(state, "step.tmp/weights")
+    os.rename("step.tmp", "step")
     pathlib.Path("log").write_text("a new file")
 """
 

@@ -33,6 +33,7 @@ class Files:
         self._job = job
         self.kept: set[str] = set()  # the user's files that the script tried to change
         self._users: set[str] = set()  # those found so far, whatever happens to their times later
+        self._made: set[str | None] = set()  # folders and links
         self._checkpoints: set[str] = set()
         self._moved: set[str] = set()  # where the script thinks that it put one of the user's
         self._saving = threading.local()
@@ -65,6 +66,8 @@ class Files:
             return path
         if not self._is_users(real):
             if getattr(self._saving, "now", False):
+                if os.path.dirname(real) in self._made:  # or a later run might resume from what is left of it
+                    self._note_checkpoint(os.path.dirname(real))
                 self._note_checkpoint(real)
             return path
         self.kept.add(real)
@@ -78,7 +81,7 @@ class Files:
         return self._shadow(real) if real in self.kept and os.path.isfile(self._shadow(real)) else path
 
     def _note_checkpoint(self, path: str) -> None:
-        if path not in self._checkpoints and (os.path.isfile(path) or not os.path.lexists(path)):  # not /dev/null
+        if path not in self._checkpoints and not path.startswith("/dev/"):
             self._checkpoints.add(path)
             with _open(self._job.leftovers, "a") as leftovers:
                 print(json.dumps(path), file=leftovers)
@@ -153,10 +156,11 @@ class Files:
         def make_unless_kept(*args: Any, **kwargs: Any) -> None:
             if position and args:
                 self._is_users(self._resolve(args[0]))  # a new link changes its ctime
+            path = self._resolve(args[position]) if len(args) > position else None
             try:
                 make(*args, **kwargs)
+                self._made.add(path)
             except FileExistsError:
-                path = self._resolve(args[position]) if len(args) > position else None
                 if not any(f"{path}/".startswith(f"{kept}/") for kept in self.kept):
                     raise
 

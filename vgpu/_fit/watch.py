@@ -71,14 +71,23 @@ class _Watch:
         if not self.optimizers:  # the script updates its weights by hand
             self.after_step(None)
 
-    def stop(self, reason: str) -> NoReturn:
+    def run_out_of_events(self, *_: object) -> NoReturn:
+        """Before the first step the peak says little, unless it is too high already."""
+        reason = f"The script was stopped after {_MOST_EVENTS:,} allocator events, the most that a report takes."
+        if self.optimizers and not self.peaks and not any(ledger.first_failure for ledger in cards.ledgers):
+            print(f"vgpu fit: {reason} Its optimizer had not stepped: shorten what comes before.", file=sys.stderr)
+            self.has_reported = True
+            self.stop(reason, status=1)
+        self.stop(reason)
+
+    def stop(self, reason: str, status: int = 0) -> NoReturn:
         """No exception is raised, since the script might catch it, or save a checkpoint on its way out."""
         self.report(reason)
         for child in multiprocessing.active_children():
             child.terminate()
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
-        os._exit(0)
+        os._exit(status)
 
     def _notes(self) -> list[str]:
         notes = []
@@ -156,8 +165,7 @@ def install(job: Job) -> None:
     atexit.register(watch.report)
     multiprocessing.util.Finalize(None, watch.report, exitpriority=0)  # its children skip atexit
     if threading.current_thread() is threading.main_thread():
-        reason = f"The script was stopped after {_MOST_EVENTS:,} allocator events, the most that a report takes."
-        signal.signal(signal.SIGRTMIN + 7, lambda *_: watch.stop(reason))
+        signal.signal(signal.SIGRTMIN + 7, watch.run_out_of_events)
         threading.Thread(target=watch.look_on, daemon=True).start()
 
 

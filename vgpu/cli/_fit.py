@@ -7,6 +7,7 @@ import json
 import os
 import pickle
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -56,8 +57,12 @@ def _run_script(command: list[str], environment: dict[str, str], quiet: bool) ->
 
 def _remove_checkpoints(job: Job) -> None:
     for line in job.leftovers.read_text().splitlines():
+        path = Path(json.loads(line))
         with contextlib.suppress(OSError):
-            os.remove(json.loads(line))
+            if path.is_file():
+                path.unlink()
+            elif path.is_dir() and all(inner.lstat().st_mtime_ns >= job.started for inner in path.rglob("*")):
+                shutil.rmtree(path)
 
 
 def _fullest(reports: list["Report"]) -> "Report":

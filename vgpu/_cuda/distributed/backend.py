@@ -162,10 +162,13 @@ class ProcessGroupNCCL(ProcessGroupGloo):
         self.failure_is_known, self.failure = True, self.failure or "this NCCL process group was destroyed"
 
     def eager_connect_single_device(self, device: Any) -> None:
-        with torch.cuda.device(device):  # raises if there is no such card
-            self.claim(device.index)
-        with self.talking():
-            Backend.barrier(self).wait()  # type: ignore[attr-defined]
+        try:
+            with torch.cuda.device(device):  # raises if there is no such card
+                self.claim(device.index)
+            with self.talking():
+                Backend.barrier(self).wait()  # type: ignore[attr-defined]
+        finally:
+            self.failure_is_known = self.failure is not None
 
     def perform_nocolor_split(self, device: torch.device) -> None:
         """Ranks outside a new group have no part in making it."""

@@ -56,9 +56,7 @@ def _masked_scale(source: Tensor, mask: Tensor, scale: float) -> Tensor:
 
 @kernel("_conv_depthwise2d", "_conv_depthwise2d.out", "conv_depthwise3d")
 def _depthwise(source: Tensor, weight: Tensor, _: list[int], bias: Any, *geometry: Any, out: Any = None) -> Tensor:
-    operands = (wide(source), wide(weight), None if bias is None else wide(bias))
-    result = torch.convolution(*operands, *geometry, False, [0], source.size(1))  # type: ignore[call-arg,arg-type]
-    return deliver(result.to(source.dtype), out)
+    return deliver(_wide_convolution(source, weight, bias, *geometry, source.size(1)).to(source.dtype), out)
 
 
 @kernel("_use_cudnn_ctc_loss", "_use_cudnn_ctc_loss.Tensor", on_device=True)
@@ -71,3 +69,21 @@ def _use_library(*_: object) -> bool:
 def _narrow_copy(source: Tensor, dim: int, start: int, length: int) -> Tensor:
     """The CPU has a kernel of its own, with other errors."""
     return source.narrow(dim, start, length).clone(memory_format=torch.contiguous_format)
+
+
+def _wide_convolution(source: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
+    *steps, groups = geometry
+    operands = (wide(source), wide(weight), None if bias is None else wide(bias))
+    return torch.convolution(*operands, *steps, False, [0], groups)  # type: ignore[call-arg,arg-type]
+
+
+@kernel("cudnn_convolution_relu")
+def _convolution_relu(source: Tensor, *arguments: Any) -> Tensor:
+    """`torch.jit.optimize_for_inference` puts this and the next into a graph."""
+    return _wide_convolution(source, *arguments).relu_().to(source.dtype)
+
+
+@kernel("cudnn_convolution_add_relu")
+def _convolution_add_relu(source: Tensor, weight: Tensor, other: Tensor, alpha: Any, *arguments: Any) -> Tensor:
+    result = _wide_convolution(source, weight, *arguments)
+    return result.add_(other, alpha=1 if alpha is None else alpha).relu_().to(source.dtype)

@@ -110,5 +110,5 @@ NAMES: dict[str, Any] = {
     "_cuda_hostMemoryStats": _pinned_stats,
     "_cuda_resetPeakHostMemoryStats": lambda: _pinned_stats(reset_peaks=True) and None,
     "_cuda_resetAccumulatedHostMemoryStats": lambda: _pinned_stats(reset_totals=True) and None,
-    "_host_emptyCache": _C._accelerator_emptyHostCache,
+    "_host_emptyCache": lambda: None,  # pinned memory is never cached
 }
