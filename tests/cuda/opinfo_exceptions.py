@@ -1,14 +1,10 @@
 """Where the virtual card departs from OpInfo. Dtypes are regular expressions. docs/cuda.md repeats the list."""
 
 LISTED = {
-    # CUDA source code.
-    "jiterator_unary": ".*",
-    "jiterator_binary": ".*",
-    "jiterator_4inputs_with_extra_args": ".*",
-    "jiterator_binary_return_by_ref": ".*",
-    "jiterator_2inputs_2outputs": ".*",
     # Listed by default, but torch has it for the CPU only, and a card refuses it too.
     "sparse.mm.reduce": ".*",
+    # For the infinity norm, the CPU's gradient is NaN and the card's is finite.
+    "renorm": "complex64",
 }
 
 UNLISTED = {

@@ -242,6 +242,18 @@ def test_fused_and_depthwise_convolutions():
     assert torch.equal(torch.cudnn_convolution_add_relu(x, weight, x, 2, bias, *geometry, 2), (plain + 2 * x).relu())
 
 
+def test_jiterator():
+    from torch.cuda.jiterator import _create_jit_fn, _create_multi_output_jit_fn
+
+    x, y = torch.arange(3, device="cuda").half(), torch.ones(2, 1, device="cuda", dtype=torch.int32)
+    scaled = _create_jit_fn("template <typename T> T scaled(T x, T y, T by) { return ::exp(x) * by + y; }", by=1.0)
+    torch.testing.assert_close(scaled(x, y, by=2.0), x.exp() * 2 + y)
+    both = _create_multi_output_jit_fn("template <typename T> void f(T x, T y, T& a, T& b) { a = x + y; b = x; }", 2)
+    torch.testing.assert_close(both(y, y * 2), (y * 3, y))
+    with pytest.raises(RuntimeError, match="plain C"):
+        _create_jit_fn("template <typename T> T f(T x) { return x + threadIdx.x; }")(x)
+
+
 def test_complex_nansum():
     assert torch.tensor([1 + 2j, complex("nan"), 3j], device="cuda").nansum().item() == 1 + 5j
 

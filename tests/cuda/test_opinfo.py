@@ -51,13 +51,16 @@ def some(items, dtype):
     return items[:: -max(len(items) // (6 if dtype == torch.float32 else 2), 1)]
 
 
+def squared(values):
+    return (
+        (values.real.double().square() + values.imag.double().square()) if values.is_complex() else values.double() ** 2
+    )
+
+
 def run(op, args, kwargs):
     outputs = op(*args, **kwargs)
     # A function of the magnitudes, since a sign or phase may be arbitrary.
-    sums = [
-        (torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense).double().square().log1p().sum()
-        for dense in (output.to_dense() for output in tensors(outputs) if output.requires_grad)
-    ]
+    sums = [squared(output.to_dense()).log1p().sum() for output in tensors(outputs) if output.requires_grad]
     inputs = [tensor for tensor in tensors((args, kwargs)) if tensor.requires_grad]
     return outputs, torch.autograd.grad(sum(sums), inputs, allow_unused=True) if sums and inputs else ()
 
@@ -77,6 +80,8 @@ def on_host(sample, dtype, wide):
 
 def reference(op, sample, dtype):
     """The CPU's results, in a wider dtype where it lacks this one."""
+    if op.name == "addbmm" and dtype in WIDER:  # the CPU rounds after each matrix
+        return run(op, *on_host(sample, dtype, WIDER[dtype])), True
     try:
         return run(op, *on_host(sample, dtype, dtype)), False
     except (RuntimeError, TypeError):
@@ -105,6 +110,7 @@ def lacks_reference(op, dtype, kwargs):
     """The CPU cannot do these at all. test_attention.py and test_kernels.py check their values."""
     return (
         op.name.endswith(("_flash_attention_forward", "_efficient_attention_forward"))
+        or op.name.startswith("jiterator")
         or kwargs.get("dropout_p")
         or kwargs.get("pivot") is False
         or (op.name in ("nansum", "nanmean") and dtype.is_complex)

@@ -33,7 +33,6 @@ _FEATURES = {
     ),
     "out-of-memory observers": ("_cuda_attach_out_of_memory_observer",),
     "memory metadata": ("_cuda_setMemoryMetadata", "_cuda_getMemoryMetadata", "_cuda_allocationTraceback"),
-    "the jiterator (it compiles CUDA source code)": ("_cuda_jiterator_compile_and_launch_kernel",),
     "cuBLAS and cuSOLVER handles": ("_cuda_getCurrentBlasHandle", "_cuda_getCurrentSolverHandle"),
     "TunableOp": ("_cuda_tunableop_enable", "_cuda_tunableop_tuning_enable"),
     "this call of torch.cuda.nccl (torch.distributed has it)": (
