@@ -19,13 +19,10 @@ SOURCES = Path(__file__).parent / "csrc"
 VRAM_HEADER = Path(vram.__file__).parent / "vram.h"
 
 # Reading torch's headers is most of the work, so the sources are compiled as two units, side by side.
-# The first has the path of every op, so that the compiler can inline along it.
+# The first has the path of every op, so that the compiler can inline along it. They take about as long.
 UNITS = (
-    ("devices", "memory", "scratch", "aliases", "host_call", "kernel", "card", "rules", "widen", "shapes"),
-    (
-        *("guard", "generator", "card_generator", "pinned", "hooks", "layouts", "forecast", "native", "autocast"),
-        *("views", "collectives", "exports"),
-    ),
+    "devices memory scratch aliases host_call kernel card rules widen shapes layouts forecast views".split(),
+    "guard generator card_generator pinned hooks native autocast collectives exports".split(),
 )
 COMPILE_FLAGS = (
     "-std=c++20",
