@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -32,6 +33,7 @@ def test_a_bad_size_on_the_command_line(tmp_path):
     assert result.returncode == 2 and "'4GiB'" in result.stderr and "Traceback" not in result.stderr
 
 
+@pytest.mark.skipif(not version("torch").startswith("2.13"), reason="the README shows torch 2.13's figures")
 def test_the_readmes_forecast():
     command, *shown = re.search(r"```console\n\$ vgpu (.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[
         1

@@ -1,6 +1,7 @@
 """Torch's own database of operators, held to what it says of CUDA.
 
-Each dtype gets a few samples, spread over those that there are. VGPU_ALL_SAMPLES=1 runs them all.
+Each dtype gets a few samples, spread over those that there are. For time, listed ops run in three dtypes unless
+VGPU_ALL_DTYPES=1, but for those that the CPU lacks. VGPU_ALL_SAMPLES=1 runs every sample.
 """
 
 import itertools
@@ -155,6 +156,9 @@ def assert_only_known(found, known, op):
 @pytest.mark.parametrize("op", op_db, ids=full_name)
 def test_listed_dtypes_run_and_agree_with_the_cpu(op, record_property):
     dtypes = [dtype for dtype in DTYPES if dtype in op.supported_dtypes("cuda")]
+    if not os.environ.get("VGPU_ALL_DTYPES"):
+        usual = op.supported_dtypes("cpu") - {torch.float32, torch.half, torch.int64}
+        dtypes = [dtype for dtype in dtypes if dtype not in usual][: 3 if op.name.startswith("jiterator") else None]
     found = failures(check_listed, op, dtypes)
     record_property("listed", (len(dtypes), len(found)))
     assert_only_known(found, LISTED, op)

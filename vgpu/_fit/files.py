@@ -28,6 +28,11 @@ _CHANGES = {"os.remove": (0,), "os.rename": (0, 1), "os.truncate": (0,)}  # audi
 _open, _os_open = io.open, os.open
 
 
+def _like(original: Callable[..., Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """A built-in function does not become a method when a class keeps it, so its replacement must not either."""
+    return lambda replacement: functools.update_wrapper(functools.partial(replacement), original)
+
+
 class Files:
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -109,7 +114,7 @@ class Files:
         return _os_open(path, flags, *args, **kwargs)
 
     def removing(self, remove: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(remove)
+        @_like(remove)
         def remove_unless_users(path: Any, *args: Any, **kwargs: Any) -> None:
             real = self._resolve(path) if kwargs.get("dir_fd") is None else None
             if real is not None and self._is_users(real):
@@ -120,7 +125,7 @@ class Files:
         return remove_unless_users
 
     def renaming(self, rename: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(rename)
+        @_like(rename)
         def rename_unless_users(src: Any, dst: Any, **kwargs: Any) -> None:
             source, target = self._resolve(src), self._resolve(dst)
             if source is None or target is None or any(kwargs.values()):
@@ -152,7 +157,7 @@ class Files:
     def making(self, make: Callable[..., None], position: int) -> Callable[..., None]:
         """What the script thinks that it removed is still there."""
 
-        @functools.wraps(make)
+        @_like(make)
         def make_unless_kept(*args: Any, **kwargs: Any) -> None:
             if position and args:
                 self._is_users(self._resolve(args[0]))  # a new link changes its ctime
@@ -167,7 +172,7 @@ class Files:
         return make_unless_kept
 
     def stamping(self, stamp: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(stamp)
+        @_like(stamp)
         def stamp_unless_users(path: Any, *args: Any, **kwargs: Any) -> None:
             real = self._resolve(path)
             if real is None or not (os.path.isfile(real) and self._is_users(real)):
