@@ -100,7 +100,7 @@ _CALL_FACTORIES = {
 }
 
 # The arguments that may be on another device, as on a card. 0-dim CPU inputs always may.
-_ANY_DEVICE = {
+ANY_DEVICE = {
     "copy_": {"self", "src"},
     "index": {"indices"},
     "_index_put_impl_": {"indices"},
@@ -185,5 +185,5 @@ def _is_view(schema: str) -> bool:
 
 
 def _any_device(op: str) -> int:
-    names = _ANY_DEVICE.get(op.partition(".")[0])
+    names = ANY_DEVICE.get(op.partition(".")[0])
     return positions(op, names) if names else 0

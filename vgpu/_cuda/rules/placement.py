@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import torch
 
+from vgpu._backend.routes import ANY_DEVICE
 from vgpu._cuda import native_functions
 from vgpu._cuda.call import Call
 from vgpu._cuda.rules import availability
@@ -16,16 +17,11 @@ _MIXED = "Expected all tensors to be on the same device, but "
 
 # Arguments that the kernel moves or reads itself, wherever they are.
 _ANYWHERE = {
-    "copy_": {"self", "src"},
+    **ANY_DEVICE,
     "bernoulli_": {"p"},
     "fill_": {"self", "value"},
     "masked_fill_": {"value"},
     "index_fill_": {"value"},
-    "_nested_from_padded": {"cpu_nested_shape_example"},
-    "_ctc_loss": {"input_lengths", "target_lengths"},
-    "_ctc_loss_backward": {"input_lengths", "target_lengths"},
-    "index": {"indices"},
-    "_index_put_impl_": {"indices"},
 }
 _ANY_NUMBER_OF_SCALARS = ("where", "_scaled_dot_product_", "_flash_attention_", "_efficient_attention_")
 # The pointwise ops that take a 0-dim CPU input are binary, but for these arguments.
