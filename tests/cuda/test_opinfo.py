@@ -15,7 +15,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.cuda.opinfo_exceptions import ERROR_INPUTS, LISTED, UNLISTED
-from tests.device.compare import copy_to, tensors
+from tests.device.compare import copy_to, seed, tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -39,8 +39,7 @@ def short(dtype):
 
 
 def samples(op, dtype, needs_grad):
-    # Without set_seed=False, torch walks the stack and seeds every generator for each sample.
-    torch.manual_seed(0)
+    seed()
     for sample in op.sample_inputs("cuda:0", dtype, requires_grad=needs_grad, set_seed=False):
         yield (sample.input, *sample.args), sample.kwargs
 

@@ -5,6 +5,12 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_leaves, tree_map
 
 
+def seed():
+    """As torch.manual_seed(0), which also formats the stack once for each accelerator that is absent."""
+    torch.default_generator.manual_seed(0)
+    torch.get_device_module().manual_seed_all(0)
+
+
 def same_layout_on(device, tensor):
     if tensor.layout != torch.strided:
         return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 from torch.testing._internal.common_modules import module_db
 
-from tests.device.compare import assert_identical, copy_to, gradients
+from tests.device.compare import assert_identical, copy_to, gradients, seed
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -20,7 +20,7 @@ def compare(module, inputs):
         moved, (args, kwargs) = copy.deepcopy(module).to(device), copy_to(device, inputs)
         if hasattr(moved, "_random_samples"):  # a plain attribute in the samples of fractional pooling
             moved._random_samples = module._random_samples.to(device, torch.float32)
-        torch.manual_seed(0)
+        seed()
         outputs = moved(*args, **kwargs)
         return outputs, gradients(outputs, (args, kwargs, list(moved.parameters()))), list(moved.buffers())
 
@@ -30,7 +30,7 @@ def compare(module, inputs):
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 @pytest.mark.parametrize("info", module_db, ids=lambda info: info.name)
 def test_module_info(any_vgpu, info, training):
-    torch.manual_seed(0)
+    seed()
     samples = info.module_inputs_func(info, device="cpu", dtype=torch.float32, requires_grad=True, training=training)
     for sample in samples[:: -(-len(samples) // SAMPLES_PER_MODULE)]:
         module = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs).train(training)
@@ -60,7 +60,7 @@ def test_module_info(any_vgpu, info, training):
     ],
 )
 def test_recurrent_layers(any_vgpu, kind, options, dtype, packed):
-    torch.manual_seed(0)
+    seed()
     layers = kind(11, 19, num_layers=2, bidirectional=True, dtype=dtype, **options)
     x = torch.randn(4, 6, 11, dtype=dtype)
     x = pack_sequence([row[:n] for row, n in zip(x, (3, 6, 1, 3), strict=True)], enforce_sorted=False) if packed else x

@@ -7,7 +7,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_map_only
 
-from tests.device.compare import assert_identical, copy_to, gradients, tensors
+from tests.device.compare import assert_identical, copy_to, gradients, seed, tensors
 from vgpu import VGPUDevice, VGPUTensor
 from vgpu._backend import pools
 from vram import VirtualVRAM
@@ -27,9 +27,9 @@ def full_name(op):
 
 
 def samples(op, dtype=torch.float32, *, needs_grad=False, in_place=False):
-    torch.manual_seed(0)
+    seed()
     needs_grad = needs_grad and op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-    for sample in op.sample_inputs("cpu", dtype, requires_grad=needs_grad):
+    for sample in op.sample_inputs("cpu", dtype, requires_grad=needs_grad, set_seed=False):
         if op.name == "linalg.lstsq" and sample.kwargs.get("driver") in (None, "gelsy"):
             continue  # gives other values each time on the CPU too
         if in_place and sample.broadcasts_input:
@@ -45,7 +45,7 @@ def on_device(op, sample):
 
 
 def run(function, args, kwargs):
-    torch.manual_seed(0)
+    seed()
     outputs = function(*args, **kwargs)
     return outputs, gradients(outputs, (args, kwargs))
 
@@ -93,7 +93,7 @@ def test_writing_variants_through_the_disk(op, variant):
     VGPUDevice(VirtualVRAM(ram=1))
 
     def outcome(args, kwargs):
-        torch.manual_seed(0)
+        seed()
         try:
             return variant(op, args, kwargs)
         except (RuntimeError, TypeError, ValueError) as error:  # such as a result of another dtype than `self`
