@@ -12,7 +12,7 @@ extensions = [
         include_dirs=["vram"],
         depends=["vram/vram.h"],
         define_macros=[("_GNU_SOURCE", "1")],
-        extra_compile_args=["-O2", "-g0"],
+        extra_compile_args=["-O3", "-g0"],
     )
     for source in sorted(Path("vram").glob("*.pyx"))
 ]

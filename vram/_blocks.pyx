@@ -118,6 +118,18 @@ cdef inline void unlist_free(Heap* heap, Block* block) noexcept nogil:
             heap.used_words &= ~(1ULL << (block.bin >> 6))
 
 
+cdef inline bint may_replace(Block* block, size_t size) noexcept nogil:
+    """Whether a free block is alone in its bin, which is also the bin for `size`."""
+    return block.parent == NULL and block.child[0] == NULL and block.child[1] == NULL and block.bin == bin_of(size)
+
+
+cdef inline void replace(Heap* heap, Block* block, Block* heir) noexcept nogil:
+    """As unlisting one and listing the other. A short-lived block cut from a large one needs no more."""
+    block.free, heir.free, heir.bin = False, True, block.bin
+    heir.parent = heir.child[0] = heir.child[1] = NULL
+    heap.bins[block.bin] = heir
+
+
 cdef Block* add_segment(Heap* heap, void* segment, char* address, size_t size) noexcept nogil:
     cdef Block* block = new_record(heap)
     if block != NULL:
@@ -188,16 +200,19 @@ cdef Block* take(Heap* heap, Block* block, size_t size) noexcept nogil:
     """Take the first `size` bytes of a free block. The rest stays free."""
     if size < block.size and heap.spare == NULL and not add_slab(heap):
         return NULL
-    unlist_free(heap, block)
     block.pins = block.flags = 0
     block.note = NULL
+    if size < block.size and may_replace(block, block.size - size):
+        replace(heap, block, split(heap, block, size))
+        return block
+    unlist_free(heap, block)
     if size < block.size:
         list_free(heap, split(heap, block, size))
     return block
 
 
 cdef void join(Heap* heap, Block* block) noexcept nogil:
-    """Make one block of this and the next. Neither is free."""
+    """Make one block of this and the next. Neither is free, unless the bins have been seen to."""
     cdef Block* absorbed = block.next
     block.size += absorbed.size
     block.next = absorbed.next
@@ -208,10 +223,15 @@ cdef void join(Heap* heap, Block* block) noexcept nogil:
 
 cdef Block* give_back(Heap* heap, Block* block) noexcept nogil:
     """Free a block and merge it with its free neighbours. Returns the merged block."""
+    cdef bint follows_free = block.prev != NULL and block.prev.free
     if block.next != NULL and block.next.free:
+        if not follows_free and may_replace(block.next, block.size + block.next.size):
+            replace(heap, block.next, block)
+            join(heap, block)
+            return block
         unlist_free(heap, block.next)
         join(heap, block)
-    if block.prev != NULL and block.prev.free:
+    if follows_free:
         block = block.prev
         unlist_free(heap, block)
         join(heap, block)

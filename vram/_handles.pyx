@@ -5,7 +5,7 @@ import operator
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
 
-from vram cimport _pool, _table
+from vram cimport _pool, _registry, _table
 from vram._api cimport VRAM_READ, VRAM_SHARED, VRAM_WRITE, vram_api, vram_error, vram_stats
 from vram._errors cimport as_exception
 
@@ -16,7 +16,7 @@ API_ADDRESS = <size_t>api
 
 cdef class PoolHandle:
     def __cinit__(self, size_t size, size_t ram, size_t ceiling, bytes spill_dir):
-        self.pool = _pool.create(size, ram, ceiling, spill_dir)
+        self.pool = _registry.create(size, ram, ceiling, spill_dir)
         if self.pool == NULL:
             raise MemoryError("no host memory for a new pool")
 
@@ -41,7 +41,7 @@ cdef class PoolHandle:
 
     def set_budget(self, size_t ram, size_t ceiling):
         with nogil:
-            _pool.set_budget(<_pool.Pool*>self.pool, ram, ceiling)
+            _pool.set_budget(<_registry.Pool*>self.pool, ram, ceiling)
 
     def empty_cache(self):
         with nogil:

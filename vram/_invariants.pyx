@@ -5,7 +5,8 @@ from collections import Counter
 from vram._arena cimport EMPTY, MAPPED, PRIVATE, SPILLED, Arena, Frame, FrameList, frame_at
 from vram._blocks cimport BINS, Block, Heap
 from vram._handles cimport PoolHandle
-from vram._pool cimport ALIGNMENT, CLAIMED, DOOMED, SCRATCH, Pool
+from vram._pool cimport ALIGNMENT, CLAIMED, DOOMED, SCRATCH
+from vram._registry cimport Pool
 from vram._prefetch cimport AHEAD, Prefetcher
 
 

@@ -1,10 +1,11 @@
 from libc.stdint cimport uint64_t
 
 from vram._api cimport vram_error
-from vram._arena cimport Arena, FrameList
+from vram._arena cimport PRIVATE, Arena, Frame, FrameList, append, in_ram, remove
 from vram._courier cimport Courier
 from vram._frames cimport Frames
 from vram._prefetch cimport Prefetcher
+from vram._reuse cimport record_use
 
 
 cdef struct Pager:
@@ -31,6 +32,29 @@ cdef void stop_threads(Pager* pager) noexcept nogil
 cdef void claim(Pager* pager, Arena* arena, size_t first, size_t last) noexcept nogil
 cdef void disown(Pager* pager, Arena* arena, size_t first, size_t last) noexcept nogil
 cdef int pin(Pager* pager, Arena* arena, size_t first, size_t last, int mode, vram_error* error) noexcept nogil
-cdef void unpin(Pager* pager, Arena* arena, size_t first, size_t last) noexcept nogil
 cdef int trim(Pager* pager, vram_error* error) noexcept nogil
 cdef void empty_cache(Pager* pager) noexcept nogil
+
+
+cdef inline bint pin_quickly(Pager* pager, Frame* frame) noexcept nogil:
+    """`pin`, if there is only counting to do. That is so for most small tensors."""
+    if frame.state != PRIVATE or frame.leaving or pager.frames.spilled:
+        return False
+    if frame.pins == 0:
+        remove(&pager.idle, frame)
+    frame.pins += 1
+    pager.clock += 1
+    pager.hits += 1
+    record_use(&frame.history, pager.clock)
+    pager.peak_live = max(pager.peak_live, pager.frames.resident - pager.cached.length)
+    return True
+
+
+cdef inline void unpin(Pager* pager, Arena* arena, size_t first, size_t last) noexcept nogil:
+    cdef Frame* frame
+    cdef size_t i
+    for i in range(first, last + 1):
+        frame = &arena.frames[i]
+        frame.pins -= 1
+        if frame.pins == 0 and in_ram(frame.state):
+            append(&pager.idle, frame)

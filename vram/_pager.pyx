@@ -206,16 +206,6 @@ cdef inline bint needs_eviction(Pager* pager, size_t room) noexcept nogil:
     return pager.frames.resident - pager.cached.length + room > pager.limit
 
 
-cdef void unpin(Pager* pager, Arena* arena, size_t first, size_t last) noexcept nogil:
-    cdef Frame* frame
-    cdef size_t i
-    for i in range(first, last + 1):
-        frame = &arena.frames[i]
-        frame.pins -= 1
-        if frame.pins == 0 and in_ram(frame.state):
-            append(&pager.idle, frame)
-
-
 cdef int trim(Pager* pager, vram_error* error) noexcept nogil:
     cdef uint64_t waiting_since = _os.nanoseconds() if needs_eviction(pager, 0) else 0
     cdef int failure = shrink(pager, 0, NULL, error)

@@ -1,8 +1,5 @@
-from vram._api cimport vram_api, vram_stats
-from vram._arena cimport Arena
-from vram._blocks cimport Heap
-from vram._os cimport pthread_mutex_t
-from vram._pager cimport Pager
+from vram._api cimport vram_api
+from vram._registry cimport Pool
 
 cdef enum:
     ALIGNMENT = 64  # that of torch's CPU allocator: kernels choose their code, and so their rounding, by it
@@ -13,22 +10,6 @@ cdef enum:  # Block.flags
     DOOMED = 4  # freed while pinned
 
 
-cdef struct Pool:
-    pthread_mutex_t lock  # guards all of the pool. Its holder may do I/O, but never waits for the GIL.
-    size_t references  # retains and blocks
-    size_t retains
-    bint forked  # unusable: some of the data is in the parent process's spill file
-    bint announced  # that it spills
-    unsigned frame_shift
-    vram_stats stats  # the pager keeps its own
-    Pager pager
-    Arena* arenas
-    Pool* next
-    Arena nowhere  # the segment of zero-byte blocks
-    Heap heaps[2]  # small and large blocks, apart so that a small one does not keep a large one's frame alive
-
-
-cdef Pool* create(size_t size, size_t ram, size_t ceiling, const char* spill_dir) noexcept nogil
 cdef void set_budget(Pool* pool, size_t ram, size_t ceiling) noexcept nogil
 cdef void free_block(void* block) noexcept nogil
 cdef void fill(vram_api* table) noexcept nogil

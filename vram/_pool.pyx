@@ -1,24 +1,16 @@
-"""The pool: capacity, blocks, arenas and the pager under one lock, behind the C interface of vram.h."""
+"""One pool: capacity, blocks, arenas and the pager under one lock, behind the C interface of vram.h."""
 
 from libc.errno cimport ENOMEM
-from libc.stdlib cimport calloc, free
-from libc.string cimport strdup
 
-from vram cimport _arena, _blocks, _errors, _frames, _notice, _os, _pager
+from vram cimport _arena, _blocks, _errors, _notice, _pager, _registry
 from vram._api cimport VRAM_WRITE, vram_api, vram_error, vram_stats
 from vram._arena cimport Arena, frame_at
 from vram._blocks cimport Block, Heap
 from vram._os cimport pthread_mutex_lock as lock, pthread_mutex_unlock as unlock
 
 cdef enum:
-    LARGEST_FRAME_SHIFT = 21  # a huge page
-    SMALLEST_FRAME_SHIFT = 16  # the largest ordinary page of any system
-    FEWEST_FRAMES = 8  # frames shrink until the size and the RAM budget both hold this many
     SMALL_ARENA_FRAMES = 32
     LARGE_ARENA_FRAMES = 2048
-
-cdef Pool* pools = NULL
-cdef _os.pthread_mutex_t pools_lock  # taken before any pool's lock
 
 
 cdef inline size_t aligned(size_t nbytes) noexcept nogil:
@@ -29,53 +21,11 @@ cdef inline Pool* owner(Block* block) noexcept nogil:
     return <Pool*>(<Arena*>block.segment).pool
 
 
-# Lifetime
-
-cdef Pool* create(size_t size, size_t ram, size_t ceiling, const char* spill_dir) noexcept nogil:
-    """A retained pool, or NULL if there is no memory for its record."""
-    global pools
-    cdef Pool* pool = <Pool*>calloc(1, sizeof(Pool))
-    if pool == NULL:
-        return NULL
-    pool.pager.frames.spill_dir = strdup(spill_dir)
-    if pool.pager.frames.spill_dir == NULL:
-        free(pool)
-        return NULL
-    _os.pthread_mutex_init(&pool.lock, NULL)
-    pool.references = pool.retains = 1
-    pool.stats.size, pool.stats.ram = size, ram
-    pool.frame_shift = LARGEST_FRAME_SHIFT
-    while pool.frame_shift > SMALLEST_FRAME_SHIFT and min(size, ram) >> pool.frame_shift < FEWEST_FRAMES:
-        pool.frame_shift -= 1
-    _pager.init(&pool.pager, pool.frame_shift, ram, ceiling)
-    pool.nowhere.pool, pool.nowhere.heap = pool, &pool.heaps[0]
-    lock(&pools_lock)
-    pool.next, pools = pools, pool
-    unlock(&pools_lock)
-    return pool
-
-
-cdef void unlock_or_destroy(Pool* pool) noexcept nogil:
+cdef inline void unlock_or_destroy(Pool* pool) noexcept nogil:
     cdef bint unused = pool.references == 0
-    cdef Pool** link = &pools
-    cdef Arena* arena
     unlock(&pool.lock)
-    if not unused:
-        return
-    lock(&pools_lock)
-    while link[0] != pool:
-        link = &link[0].next
-    link[0] = pool.next
-    unlock(&pools_lock)
-    _pager.destroy(&pool.pager)
-    while pool.arenas != NULL:
-        arena, pool.arenas = pool.arenas, pool.arenas.next
-        _arena.destroy(arena)
-    _blocks.clear(&pool.heaps[0])
-    _blocks.clear(&pool.heaps[1])
-    _os.pthread_mutex_destroy(&pool.lock)
-    free(pool.pager.frames.spill_dir)
-    free(pool)
+    if unused:
+        _registry.destroy(pool)
 
 
 cdef void retain(void* handle) noexcept nogil:
@@ -94,35 +44,6 @@ cdef void release(void* handle) noexcept nogil:
     if pool.retains == 0:  # only its blocks keep it now, and nobody can ask it to empty the cache
         _pager.empty_cache(&pool.pager)
     unlock_or_destroy(pool)
-
-
-cdef void before_fork() noexcept nogil:
-    lock(&pools_lock)
-    cdef Pool* pool = pools
-    while pool != NULL:
-        lock(&pool.lock)
-        _pager.stop_threads(&pool.pager)
-        pool = pool.next
-
-
-cdef void after_fork() noexcept nogil:
-    cdef Pool* pool = pools
-    while pool != NULL:
-        unlock(&pool.lock)
-        pool = pool.next
-    unlock(&pools_lock)
-
-
-cdef void after_fork_in_child() noexcept nogil:
-    cdef Pool* pool = pools
-    cdef Arena* arena
-    while pool != NULL:
-        arena = pool.arenas
-        while arena != NULL:
-            pool.forked |= _frames.leave_parent(&pool.pager.frames, arena)
-            arena = arena.next
-        pool = pool.next
-    after_fork()
 
 
 # With the lock held
@@ -217,9 +138,12 @@ cdef inline void announce_spilling(Pool* pool) noexcept nogil:
         _notice.spilling_began(pool.pager.frames.spill_dir, pool.stats.allocated, pool.stats.size, pool.stats.ram)
 
 
-cdef int hold(Pool* pool, Block* block, size_t offset, size_t nbytes, int mode, vram_error* error) noexcept nogil:
+cdef inline int hold(
+    Pool* pool, Block* block, size_t offset, size_t nbytes, int mode, vram_error* error
+) noexcept nogil:
     cdef Arena* arena = <Arena*>block.segment
     cdef char* start = block.address + offset
+    cdef size_t first, last
     if pool.forked:
         return _errors.forked(error)
     if nbytes:
@@ -228,14 +152,16 @@ cdef int hold(Pool* pool, Block* block, size_t offset, size_t nbytes, int mode, 
             _pager.claim(
                 &pool.pager, arena, frame_at(arena, block.address), frame_at(arena, block.address + block.size - 1)
             )
-        if _pager.pin(&pool.pager, arena, frame_at(arena, start), frame_at(arena, start + nbytes - 1), mode, error):
-            return -1
-        announce_spilling(pool)
+        first, last = frame_at(arena, start), frame_at(arena, start + nbytes - 1)
+        if first != last or not _pager.pin_quickly(&pool.pager, &arena.frames[first]):
+            if _pager.pin(&pool.pager, arena, first, last, mode, error):
+                return -1
+            announce_spilling(pool)
     block.pins += 1
     return 0
 
 
-cdef void let_go(Pool* pool, Block* block, size_t offset, size_t nbytes) noexcept nogil:
+cdef inline void let_go(Pool* pool, Block* block, size_t offset, size_t nbytes) noexcept nogil:
     cdef Arena* arena = <Arena*>block.segment
     cdef char* start = block.address + offset
     if nbytes:
@@ -338,23 +264,6 @@ cdef void* pool_of(void* block) noexcept nogil:
     return owner(<Block*>block)
 
 
-cdef void* find_block(const char* start, size_t nbytes) noexcept nogil:
-    cdef Block* block = NULL
-    cdef Arena* arena
-    lock(&pools_lock)
-    cdef Pool* pool = pools
-    while pool != NULL and block == NULL:
-        lock(&pool.lock)
-        arena = pool.arenas
-        while arena != NULL and block == NULL:
-            block = _arena.live_block(arena, start, nbytes)
-            arena = arena.next
-        unlock(&pool.lock)
-        pool = pool.next
-    unlock(&pools_lock)
-    return block
-
-
 cdef int pin(void* block, size_t offset, size_t nbytes, int mode, vram_error* error) noexcept nogil:
     cdef Pool* pool = owner(<Block*>block)
     lock(&pool.lock)
@@ -435,11 +344,7 @@ cdef void fill(vram_api* table) noexcept nogil:
     table.retain, table.release = retain, release
     table.allocate, table.allocate_scratch, table.adopt = allocate, allocate_scratch, adopt
     table.check_room = check_room
-    table.address, table.pool_of, table.find_block = address, pool_of, find_block
+    table.address, table.pool_of, table.find_block = address, pool_of, _registry.find_block
     table.pin, table.unpin, table.trim = pin, unpin, trim
     table.empty_cache, table.stats = empty_cache, read_stats
     table.reset_peaks, table.reset_totals = reset_peaks, reset_totals
-
-
-_os.pthread_mutex_init(&pools_lock, NULL)
-_os.pthread_atfork(before_fork, after_fork, after_fork_in_child)
