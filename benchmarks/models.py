@@ -31,6 +31,17 @@ def tiny_add(device):
     return Work(step, count)
 
 
+def tiny_maximum(device):
+    """Unlike `x + x`, this goes to the CPU's kernel."""
+    x, count = torch.randn(2, 3, device=_device(device)), 20_000
+
+    def step():
+        for _ in range(count):
+            x.maximum(x)
+
+    return Work(step, count)
+
+
 def decode(device):
     device, count = _device(device), 16
     model, prompt = gpt2(device).eval(), torch.randint(50_000, (1, 8), device=device)

@@ -12,14 +12,15 @@ def on(device, workload, *arguments, preload=None):
 
 
 @on_each_name
-@pytest.mark.parametrize("workload", ["tiny_add", "mlp"])
+@pytest.mark.parametrize("workload", ["tiny_add", "tiny_maximum", "mlp"])
 def test_small(race, workload, device):
     race(on(device, workload), {"cpu": on("cpu", workload)}, rounds=60)
 
 
-def test_cost_of_the_ledger(race):
+@pytest.mark.parametrize("workload", ["tiny_add", "tiny_maximum"])
+def test_cost_of_the_ledger(race, workload):
     """With CUDA's checks, which are all else that the two names differ in here."""
-    race(on("cuda", "tiny_add"), {"vgpu": on("vgpu", "tiny_add")}, rounds=60)
+    race(on("cuda", workload), {"vgpu": on("vgpu", workload)}, rounds=60)
 
 
 @on_each_name

@@ -6,33 +6,32 @@ switch that turns them off is per thread, so it is set around every call.
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
-from vgpu._backend import pools
-from vgpu.bridge._library import placement
+from vgpu.bridge._library import library
 
 after_backward: list[Callable[[], None]] = []  # called when an outermost `backward()` ends
 
 
 class _Engine(torch._C._ImperativeEngine):  # type: ignore[name-defined,misc]
     def run_backward(self, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        with torch.autograd.set_multithreading_enabled(False), _pool_of_first(tensors):
+        bridge, had_threads, is_placed = library(), torch._C._is_multithreading_enabled(), False
+        try:  # context managers would show in a small model's step
+            torch._C._set_multithreading_enabled(False)
+            # Some derivative formulas call factories by device name. Their tensors belong with the root's.
+            for root in tensors:
+                is_placed = is_placed or (isinstance(root, torch.Tensor) and bridge.vgpu_push_placement_of(root._cdata))
             gradients = super().run_backward(tensors, *args, **kwargs)
+        finally:
+            torch._C._set_multithreading_enabled(had_threads)
+            if is_placed:
+                bridge.vgpu_pop_placement()
         if kwargs.get("accumulate_grad") and torch._C._current_graph_task_id() == -1:
             for listener in after_backward:
                 listener()
         return gradients
-
-
-def _pool_of_first(roots: Any) -> AbstractContextManager[None]:
-    """Some derivative formulas call factories by device name. Their tensors belong with the root's."""
-    for root in roots:
-        if isinstance(root, torch.Tensor) and (pool := pools.address_of_pool(root)):
-            return placement(pool, root.device.index, forced=False)
-    return nullcontext()
 
 
 def install() -> None:

@@ -86,4 +86,4 @@ def holds(vram: VirtualVRAM, tensor: torch.Tensor) -> bool:
 
 def using(vram: VirtualVRAM | None, index: int) -> AbstractContextManager[None]:
     """Put this thread's new tensors on the device into `vram`, whatever their operands."""
-    return nullcontext() if vram is None else placement(vram._handle.address, index, forced=True)
+    return nullcontext() if vram is None else placement(vram._handle.address, index)

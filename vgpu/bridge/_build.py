@@ -21,12 +21,13 @@ VRAM_HEADER = Path(vram.__file__).parent / "vram.h"
 # Reading torch's headers is most of the work, so the sources are compiled as two units, side by side.
 # The first has the path of every op, so that the compiler can inline along it. They take about as long.
 UNITS = (
-    "devices memory scratch aliases host_call kernel card rules widen shapes layouts forecast views".split(),
-    "guard generator card_generator pinned hooks native autocast collectives exports".split(),
+    "devices memory scratch aliases arithmetic host_call kernel card rules widen shapes layouts".split(),
+    "guard generator card_generator pinned hooks native autocast collectives forecast views exports".split(),
 )
 COMPILE_FLAGS = (
     "-std=c++20",
     "-O2",
+    "--param=max-inline-insns-auto=50",  # the path of an op is many small functions
     "-DNDEBUG",
     "-fPIC",
     "-fvisibility=hidden",

@@ -16,7 +16,8 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "vgpu_bind": (c_char_p, [c_int, c_void_p]),
     "vgpu_set_default_generator": (None, [c_void_p]),
     "vgpu_pool_of": (c_void_p, [c_void_p]),
-    "vgpu_push_placement": (None, [c_void_p, c_int, c_bool]),
+    "vgpu_push_placement": (None, [c_void_p, c_int]),
+    "vgpu_push_placement_of": (c_bool, [c_void_p]),
     "vgpu_pop_placement": (None, []),
     "vgpu_wrap_number": (None, [c_void_p]),
     "vgpu_adapt_exchange_table": (c_char_p, [c_void_p]),
@@ -62,9 +63,9 @@ def library() -> ctypes.CDLL:
 
 
 @contextmanager
-def placement(pool: int, index: int, *, forced: bool) -> Iterator[None]:
-    """Send this thread's new tensors on a device to `pool`: all if `forced`, else those with no operand."""
-    library().vgpu_push_placement(pool, index, forced)
+def placement(pool: int, index: int) -> Iterator[None]:
+    """Send this thread's new tensors on a device to `pool`, whatever their operands."""
+    library().vgpu_push_placement(pool, index)
     try:
         yield
     finally:

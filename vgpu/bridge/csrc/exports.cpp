@@ -39,6 +39,11 @@ struct Quiet final : c10::WarningHandler {
 
 thread_local std::vector<std::pair<Placement, PoolRef>> outer_placements;
 
+void push_placement(const Placement& placement) {
+  outer_placements.emplace_back(this_thread.placement, PoolRef(placement.pool));
+  this_thread.placement = placement;
+}
+
 }  // namespace
 
 // With `count_cards`, the device is torch's CUDA, and this must come before torch._C is imported.
@@ -76,9 +81,15 @@ EXPORT void vgpu_set_default_generator(c10::GeneratorImpl* generator) { set_defa
 
 EXPORT void* vgpu_pool_of(const c10::TensorImpl* tensor) { return pool_of(*tensor); }
 
-EXPORT void vgpu_push_placement(void* pool, int index, bool forced) {
-  outer_placements.emplace_back(this_thread.placement, PoolRef(pool));
-  this_thread.placement = {pool, static_cast<c10::DeviceIndex>(index), forced};
+EXPORT void vgpu_push_placement(void* pool, int index) {
+  push_placement({pool, static_cast<c10::DeviceIndex>(index), /*forced=*/true});
+}
+
+// Does nothing, and returns false, for a tensor that is in no pool.
+EXPORT bool vgpu_push_placement_of(const c10::TensorImpl* tensor) {
+  void* pool = pool_of(*tensor);
+  if (pool) push_placement({pool, tensor->device().index(), /*forced=*/false});
+  return pool;
 }
 
 EXPORT void vgpu_pop_placement() {

@@ -103,12 +103,24 @@ void compute(const c10::OperatorHandle& op, const Plan& plan, const OpScope& sco
   for (c10::IValue& result : results) stack.push_back(std::move(result));
 }
 
+bool compute_arithmetic(const Plan& plan, const OpScope& scope, Stack& stack) {
+  const Arguments arguments = torch::jit::last(stack, plan.parameters.size());
+  at::Tensor result =
+      try_arithmetic(plan.arithmetic, plan.parameters[0].access == Access::write, scope, arguments[0].toTensor(),
+                     arguments[1].toTensor(), arguments.size() > 2 ? arguments[2].toScalar() : 1);
+  if (!result.defined()) return false;
+  torch::jit::drop(stack, arguments.size());
+  stack.push_back(std::move(result));
+  return true;
+}
+
 void run_on_host(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
   const Arguments arguments = torch::jit::last(stack, plan.parameters.size());
   const OpScope scope = enter(plan, arguments);
   const Method method = follow_rules(op, plan, scope, arguments);
   const Stack for_scratch = may_take_scratch(plan, arguments) ? arguments.vec() : Stack();
   if (C10_LIKELY(largest_computed == SIZE_MAX)) {
+    if (plan.arithmetic != Arithmetic::none && compute_arithmetic(plan, scope, stack)) return;
     compute(op, plan, scope, method, stack);
   } else {
     run_sparingly(op, plan, stack, [&](bool may_give_up) { compute(op, plan, scope, method, stack, may_give_up); });
@@ -182,6 +194,12 @@ struct UnboxedKernel final : c10::OperatorKernel {
       const bool is_plain = !survey.needs_check() && survey.method() == Method::planned && largest_computed == SIZE_MAX;
       if (C10_UNLIKELY(!is_plain || (may_take_scratch(plan, arguments) || ...))) return run_boxed(box());
       position = 0;
+    }
+    if constexpr (sizeof...(Types) > 1) {
+      if (plan.arithmetic != Arithmetic::none) {
+        at::Tensor result = try_arithmetic(plan.arithmetic, /*in_place=*/false, scope, arguments...);
+        if (result.defined()) return result;
+      }
     }
     HostCall call(op, plan, scope, box);
     const std::tuple<decltype(pass(call, arguments, 0))...> lent{pass(call, arguments, position++)...};

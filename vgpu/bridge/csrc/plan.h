@@ -4,6 +4,7 @@
 #include <ATen/core/function_schema.h>
 
 #include "aliases.h"
+#include "arithmetic.h"
 
 namespace vgpu {
 
@@ -55,8 +56,8 @@ struct Parameter {
 struct Plan {
   Plan(const c10::FunctionSchema& schema, c10::DispatchKey key, const Recipe& recipe)
       : recipe(recipe),
-        cpu_keys(recipe.stand_in ? kStandInKeys
-                                 : c10::DispatchKeySet(key_of(c10::toFunctionalityKey(key), c10::kCPU))) {
+        cpu_keys(recipe.stand_in ? kStandInKeys : c10::DispatchKeySet(key_of(c10::toFunctionalityKey(key), c10::kCPU))),
+        arithmetic(arithmetic_of(schema.operator_name())) {
     for (const c10::Argument& argument : schema.arguments()) {
       const c10::Type* type = argument.real_type().get();
       while (type->containedTypes().size() == 1) type = type->containedTypes()[0].get();  // optionals and lists
@@ -77,6 +78,7 @@ struct Plan {
 
   Recipe recipe;
   c10::DispatchKeySet cpu_keys;  // select the kernel that the CPU would run
+  Arithmetic arithmetic;
   std::vector<Parameter> parameters;
   // The positions of 0-dim CPU inputs that CUDA's rules last allowed.
   std::shared_ptr<std::atomic<uint64_t>> allowed_scalars = std::make_shared<std::atomic<uint64_t>>();
