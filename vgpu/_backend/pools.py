@@ -84,6 +84,13 @@ def holds(vram: VirtualVRAM, tensor: torch.Tensor) -> bool:
     return address_of_pool(tensor) == vram._handle.address
 
 
+def is_spilling(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's pool has anything on disk."""
+    with _lock:
+        known = [*_last_index, cards_vram]
+    return any(vram is not None and holds(vram, tensor) and vram.stats()["spilled"] for vram in known)
+
+
 def using(vram: VirtualVRAM | None, index: int) -> AbstractContextManager[None]:
     """Put this thread's new tensors on the device into `vram`, whatever their operands."""
     return nullcontext() if vram is None else placement(vram._handle.address, index)

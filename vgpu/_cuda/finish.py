@@ -5,6 +5,7 @@ import torch
 from vgpu._backend import autograd, composites, custom_factories, exchange, pools, routes, tracing
 from vgpu._backend import libraries as shared_adapters
 from vgpu._cuda import (
+    adam,
     attention_choice,
     cards,
     compiler,
@@ -27,6 +28,7 @@ def install() -> None:
         _get_pynvml_handler=unsupported.refusal("NVML (a card's utilization, temperature, power and clocks)"),
     )
     storage.install()
+    adam.install()
     attention_choice.install()
     listeners.install()
     distributed.install()

@@ -1,0 +1,42 @@
+"""While the cards' data is partly on disk, Adam and AdamW update one parameter at a time.
+
+Their foreach path, the default on a card, goes over the whole state once for each step of the formula. The same code
+on one parameter at a time gives the same values and reads the state once. The ledger still gets that path's peak.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from vgpu._backend import pools
+
+
+def _step(foreach_step: Callable[..., None], *lists: list[torch.Tensor], **options: Any) -> None:
+    parameters = lists[0]
+    is_plain = not (torch.compiler.is_compiling() or options["capturable"] or options["has_complex"])
+    if not (is_plain and parameters and pools.is_spilling(parameters[0])):
+        return foreach_step(*lists, **options)
+    _book_temporaries(lists)
+    for index in range(len(parameters)):
+        foreach_step(*(tensors[index : index + 1] for tensors in lists), **options)
+
+
+def _book_temporaries(lists: Any) -> None:
+    """A copy of each group's parameters, which lives until the next one is made. No memory is touched."""
+    copies: list[torch.Tensor] = []
+    for (parameters, *_), _ in torch.optim.Optimizer._group_tensors_by_device_and_dtype(list(lists)).values():
+        copies[:] = [torch.empty_like(parameter) for parameter in parameters if parameter is not None]
+
+
+def install() -> None:
+    adam = vars(importlib.import_module("torch.optim.adam"))
+    foreach_step = adam["_multi_tensor_adam"]
+
+    @functools.wraps(foreach_step)
+    def step(*lists: list[torch.Tensor], **options: Any) -> None:
+        _step(foreach_step, *lists, **options)
+
+    adam["_multi_tensor_adam"] = step
