@@ -29,10 +29,13 @@ def check(name, *operands, **options):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64], ids=str)
 @pytest.mark.parametrize("name", NAMES)
 def test_extreme_values(any_vgpu, name, dtype):
-    values = torch.tensor([*FLOATS, math.nan] if dtype.is_floating_point else INTEGERS, dtype=dtype)
-    left, right = torch.cartesian_prod(values, values).T.contiguous()
-    check(name, left, right)
-    for number in [*FLOATS, *INTEGERS, 2**63, True, 1j]:
+    values = torch.tensor(FLOATS if dtype.is_floating_point else INTEGERS, dtype=dtype)
+    check(name, *torch.cartesian_prod(values, values).T.contiguous())
+    if dtype.is_floating_point:
+        nans = torch.tensor([math.nan, -math.nan], dtype=dtype)
+        check(name, *torch.cartesian_prod(values, nans).T.contiguous())
+        check(name, *torch.cartesian_prod(nans, nans).T.repeat(1, 9))
+    for number in [*FLOATS, *INTEGERS, math.nan, -math.nan, 2**63, True, 1j]:
         check(name, values, number)
 
 

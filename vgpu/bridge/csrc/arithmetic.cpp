@@ -86,6 +86,9 @@ at::Tensor try_as(Arithmetic kind, bool in_place, const OpScope& scope, const at
   note_use();
   const size_t nbytes = first.numel() * sizeof(T);
   const Pin left_pin(left.block, left.offset, nbytes, in_place ? VRAM_WRITE : VRAM_READ);
+  // Which of two NaNs survives depends on the instruction.
+  if (std::any_of(data_at<T>(left), data_at<T>(left) + first.numel(), [](T value) { return value != value; }))
+    return {};
   std::optional<Pin> right_pin, out_pin;
   if (right.block && &second != &first) right_pin.emplace(right.block, right.offset, nbytes, VRAM_READ);
   at::Tensor result = in_place ? self : new_like(first, scope.pool(), index, nbytes);
