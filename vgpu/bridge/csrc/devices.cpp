@@ -1,26 +1,15 @@
 #include "devices.h"
 
-#include <atomic>
-
 namespace vgpu {
 namespace {
 
-std::atomic<c10::DeviceIndex> bound_devices, visible_cards = -1;
 PoolRef* const newest_pools = new PoolRef[kMaxDevices];  // never destroyed: threads may outlive main
 
 }  // namespace
 
-c10::DeviceIndex device_count() {
-  if (!is_cuda()) return bound_devices;
-  if (visible_cards < 0) visible_cards = count_visible_cards();
-  return visible_cards;
-}
-
 void note_fork() { in_bad_fork = visible_cards > 0; }
 
-c10::DeviceIndex resolve(c10::DeviceIndex index) {
-  if (index == -1) return this_thread.device;
-  if (index >= 0 && index < device_count()) return index;
+void refuse_ordinal(c10::DeviceIndex index) {
   if (is_cuda())
     raise_cuda_error(101, "invalid device ordinal\nGPU device may be out of range, do you have enough GPUs?");
   TORCH_CHECK(false, "invalid device ordinal: ", c10::DeviceTypeName(device_type, true), ":", +index,

@@ -53,15 +53,6 @@ inline void note_use() {
   if (C10_UNLIKELY(in_bad_fork)) raise_cuda_error(3, "initialization error");
 }
 
-c10::DeviceIndex device_count();
-// The index itself, or the current one for -1. Raises if there is no such device.
-c10::DeviceIndex resolve(c10::DeviceIndex index);
-// Makes `pool` the newest pool of a device, which is an existing one or the next.
-void bind(c10::DeviceIndex index, void* pool);
-PoolRef newest_pool(c10::DeviceIndex index);
-// The pool for a new tensor on the device: that of this thread's placement, or else the newest.
-PoolRef pool_for(c10::DeviceIndex index);
-
 struct Placement {
   void* pool = nullptr;  // kept alive by whoever set it
   c10::DeviceIndex index = -1;
@@ -78,6 +69,27 @@ struct ThreadState {
 };
 
 inline constinit thread_local ThreadState this_thread;
+
+inline std::atomic<c10::DeviceIndex> bound_devices, visible_cards = -1;
+inline c10::DeviceIndex device_count() {
+  if (!is_cuda()) return bound_devices;
+  if (C10_UNLIKELY(visible_cards < 0)) visible_cards = count_visible_cards();
+  return visible_cards;
+}
+
+[[noreturn]] void refuse_ordinal(c10::DeviceIndex index);
+// The index itself, or the current one for -1. Raises if there is no such device.
+inline c10::DeviceIndex resolve(c10::DeviceIndex index) {
+  if (index == -1) return this_thread.device;
+  if (C10_UNLIKELY(index < 0 || index >= device_count())) refuse_ordinal(index);
+  return index;
+}
+
+// Makes `pool` the newest pool of a device, which is an existing one or the next.
+void bind(c10::DeviceIndex index, void* pool);
+PoolRef newest_pool(c10::DeviceIndex index);
+// The pool for a new tensor on the device: that of this thread's placement, or else the newest.
+PoolRef pool_for(c10::DeviceIndex index);
 
 inline constinit thread_local c10::StreamId current_streams[kMaxDevices] = {};
 inline std::atomic<bool> streams_were_changed;  // spares most programs the cost of finding the above
