@@ -21,13 +21,12 @@ VRAM_HEADER = Path(vram.__file__).parent / "vram.h"
 # Reading torch's headers is most of the work, so the sources are compiled as two units, side by side.
 # The first has the path of every op, so that the compiler can inline along it. They take about as long.
 UNITS = (
-    "devices memory scratch aliases arithmetic host_call kernel card rules widen shapes layouts".split(),
-    "guard generator card_generator pinned hooks native autocast collectives forecast views exports".split(),
+    "devices memory scratch aliases arithmetic host_call kernel card rules widen shapes layouts forecast".split(),
+    "guard generator card_generator pinned hooks native autocast collectives views exports".split(),
 )
 COMPILE_FLAGS = (
     "-std=c++20",
     "-O2",
-    "--param=max-inline-insns-auto=50",  # the path of an op is many small functions
     "-DNDEBUG",
     "-fPIC",
     "-fvisibility=hidden",
@@ -75,7 +74,7 @@ def cache_folder() -> Path:
 
 def library_name(torch: Torch) -> str:
     digest = hashlib.sha256(repr((torch.build, platform.libc_ver()[0], COMPILE_FLAGS)).encode())
-    for source in [*sorted(SOURCES.iterdir()), VRAM_HEADER]:
+    for source in [*sorted(SOURCES.rglob("*.*")), VRAM_HEADER]:
         digest.update(source.read_bytes())
     return f"bridge-torch{torch.version}-{sys.platform}-{platform.machine()}-{digest.hexdigest()[:16]}.so"
 

@@ -49,7 +49,9 @@ def _build(compiler: list[str], torch: Torch, library: Path) -> None:
         shutil.rmtree(leftover, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix=f"{library.stem}.build-", dir=library.parent) as name:
         work = Path(name)
-        includes = [f"-I{folder}" for folder in (SOURCES, VRAM_HEADER.parent, torch.folder / "include")]
+        includes = [
+            f"-I{folder}" for folder in (SOURCES, SOURCES / "slim", VRAM_HEADER.parent, torch.folder / "include")
+        ]
 
         def compile_unit(number: int) -> Path:
             unit = work / f"unit{number}.cpp"
