@@ -25,6 +25,7 @@ class Override:
             raise TypeError(f"a kernel must be a function that takes super_fn and the op's arguments, not {kernel!r}")
         functools.update_wrapper(self, kernel, updated=())
         self._ops, self._kernel, self._is_active = ops, kernel, False
+        self._blocks = 0  # `with` blocks that are open
         self._inner = kernel if isinstance(kernel, Override) else None  # of stacked decorators
         self._add()
 
@@ -51,10 +52,13 @@ class Override:
 
     def __enter__(self) -> Override:
         self._add()
+        self._blocks += 1
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.remove()
+        self._blocks -= 1
+        if not self._blocks:
+            self.remove()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._kernel(*args, **kwargs)
@@ -62,9 +66,9 @@ class Override:
 
 def _register(target: Any, kernel: _Kernel | None, *, factory: bool) -> Any:
     init_vgpu_backend()
-    from vgpu._backend import overrides
+    from vgpu._backend.overrides.lookup import find_ops
 
-    ops = overrides.find_ops(target, factory=factory)
+    ops = find_ops(target, factory=factory)
     return functools.partial(Override, ops) if kernel is None else Override(ops, kernel)
 
 

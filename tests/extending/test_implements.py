@@ -1,4 +1,5 @@
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -24,6 +25,8 @@ def test_an_override_runs_until_it_is_removed(device):
     assert (x + x).tolist() == [2, 4]
     assert torch._C._dispatch_dump("aten::add.Tensor") == before  # so the op pays nothing
     with add:
+        with add:
+            pass
         assert (x + x).tolist() == [102, 104]
     with pytest.raises(ZeroDivisionError), vgpu.implements(aten.add.Tensor, lambda *_: 1 / 0):
         x + x
@@ -96,6 +99,75 @@ def test_a_composite_op_keeps_autograd(device, in_numpy):
     assert weight.grad.tolist() == [[3, 3]] and traced.tolist() == y.tolist()
     torch.nn.functional.linear(x, weight).sum().backward()
     assert weight.grad.tolist() == [[6, 6]]
+
+
+def test_each_operand_of_a_composite_op_gets_its_gradient(device):
+    def linear(super_fn, x, weight, bias):
+        with vgpu.host_view(x) as left, vgpu.host_view(weight) as right:
+            return torch.tensor(left @ right.T, device=device) + 3 * bias
+
+    layer, x = torch.nn.Linear(2, 1, device=device), torch.tensor([1.0, 2.0], device=device)
+    with vgpu.implements(aten.linear.default, linear):
+        layer(x).sum().backward()
+    assert layer.weight.grad.tolist() == [[1, 2]] and layer.bias.grad.tolist() == [3]
+    with vgpu.implements(aten.view_as.default, lambda super_fn, *args: super_fn(*args) * 2):
+        assert torch.autograd.grad(layer.bias.view_as(layer.bias).sum(), layer.bias)[0].tolist() == [2]
+
+
+def test_finding_a_gradient_has_no_side_effects(device):
+    hidden = torch.no_grad()(lambda super_fn, *args, **kwargs: super_fn(*args, **kwargs))
+    x, norm = torch.tensor([[1.0], [3.0]], device=device, requires_grad=True), torch.nn.BatchNorm1d(1, momentum=0.5)
+    with vgpu.implements([aten.batch_norm, aten.dropout, aten.scaled_dot_product_attention], hidden):
+        norm.to(device)(x).sum().backward()
+        assert norm.running_mean.item() == 1 and norm.bias.grad.item() == 2
+        heads = x.expand(1, 1, 2, 8).contiguous()
+        assert torch.nn.functional.scaled_dot_product_attention(heads, heads, heads).requires_grad
+        with pytest.raises(RuntimeError, match="which is random"):  # the gradient would be another mask's
+            torch.nn.functional.dropout(x)
+
+
+def test_values_returned_for_a_written_operand_are_stored(device):
+    x, out = torch.tensor([1.0, 2.0], device=device), torch.empty(0, device=device)
+    with vgpu.implements(aten.mul_.Tensor, lambda _, a, b: a * b + 100):
+        assert x.mul_(2) is x and x.tolist() == [102, 104]
+    with vgpu.implements(aten.add.out, lambda *_, out: np.array([5, 6], np.float32)):
+        assert torch.add(x, x, out=out) is out and out.tolist() == [5, 6]
+    with vgpu.implements(aten.neg_.default, lambda *_: True), pytest.raises(TypeError, match="values or None"):
+        x.neg_()
+
+
+def test_a_result_shares_no_memory_with_an_operand(device):
+    x, sparse = torch.ones(1, device=device, requires_grad=True), torch.ones(1, device=device).to_sparse()
+    with vgpu.implements(aten.abs.default, lambda _, a: a):
+        x.abs().add_(1)
+    assert x.is_leaf and x.item() == 1
+    with vgpu.implements(aten._to_sparse.default, lambda *_: sparse * 3):
+        assert x.detach().to_sparse().to_dense().item() == 3
+    with vgpu.implements(aten.t.default, lambda _, a: a.view(-1)):
+        assert x.t().data_ptr() == x.data_ptr()
+
+
+def test_numpys_scalars_and_large_numbers(device):
+    x = torch.tensor([1.0, 5.0], device=device)
+    with vgpu.implements(aten.max.dim, lambda *_: (np.float32(7), np.int64(1))):
+        assert [(result.device, result.item()) for result in x.max(0)] == [(device, 7), (device, 1)]
+    with vgpu.implements(aten._local_scalar_dense.default, lambda *_: np.float32(2)):
+        assert x[0].item() == 2
+    with vgpu.implements(aten.mul.Tensor, lambda super_fn, *args: super_fn(*args)):
+        assert (x * (1 << 63))[0].item() == 2.0**63
+
+
+def test_removal_lets_go_of_the_kernel_and_super_fns_results_are_not_held(device):
+    def kernel(super_fn, a):
+        first = weakref.ref(super_fn(a))
+        assert first() is None
+        return super_fn(a) * 2
+
+    with vgpu.implements(aten.neg.default, kernel):
+        assert torch.ones(1, device=device).neg().item() == -2
+    removed = weakref.ref(kernel)
+    del kernel
+    assert removed() is None
 
 
 def test_in_place_ops_and_results(device):
