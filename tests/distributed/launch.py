@@ -1,5 +1,6 @@
 """Starts programs on virtual cards. A launch takes seconds, so one program makes many checks and reports each."""
 
+import atexit
 import contextlib
 import json
 import os
@@ -18,9 +19,12 @@ PROGRAMS = Path(__file__).parent / "programs"
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """It stays bound, so that no other socket is given it. A store can listen there, as both allow reuse."""
+    reservation = socket.socket()
+    atexit.register(reservation.close)
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return reservation.getsockname()[1]
 
 
 def torchrun(ranks, *options, port=None):

@@ -22,8 +22,8 @@ def by_hand(ranks, *arguments):
         yield [stack.enter_context(started(*arguments, env=env)) for env in environments]
 
 
-def test_spawn():
-    assert reports(run(*MACHINE, *program("job"), "spawn", free_port())) == ON_ONE_NODE
+def test_spawn(tmp_path):
+    assert reports(run(*MACHINE, *program("job"), "spawn", tmp_path)) == ON_ONE_NODE
 
 
 def test_accelerate_launch(tmp_path):

@@ -54,6 +54,7 @@ def check_it_says_nccl():
     backend = dist.group.WORLD._get_backend(torch.device("cuda"))
     assert dist.is_nccl_available() and isinstance(backend, dist.ProcessGroupNCCL)
     assert dist.get_backend() == backend.name() == dist.group.WORLD.name() == "nccl"
+    assert backend.get_runtime_nccl_version() == torch.cuda.nccl.version()
     options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     options.config.max_ctas, options._timeout = 4, timedelta(minutes=10)
     assert dist.get_backend(dist.new_group(pg_options=options)) == "nccl"
@@ -191,6 +192,59 @@ def check_point_to_point():
     equal(torch.cat([first, second, own]), torch.cat([of(PREVIOUS, MiB), of(PREVIOUS, 3) + 1, of(RANK, 2)]))
 
 
+def check_small_sends_are_buffered_once_connected():
+    group, store = dist.new_group(), dist.group.WORLD.get_group_store()
+    ring = [dist.P2POp(dist.isend, mine(1), NEXT, group), dist.P2POp(dist.irecv, zeros(1), PREVIOUS, group)]
+    dist.batch_isend_irecv(ring)[0].wait()
+    sent, received = mine(3), [zeros(3) for _ in range(8)]
+    for _ in received:
+        dist.send(sent, NEXT, group)
+        sent += 1
+    beyond = dist.isend(sent, NEXT, group)
+    was_waiting = not beyond.is_completed()
+    dist.barrier()
+    for tensor in [*received, zeros(3)]:
+        dist.recv(tensor, PREVIOUS, group)
+    assert was_waiting and beyond.wait()
+    equal(torch.stack(received), of(PREVIOUS, 3) + torch.arange(8)[:, None])
+    if RANK == 0:  # its message outlives its group
+        dist.send(mine(3), 1, group)
+        store.set("rank 0 has sent", "")
+    elif RANK == 1:
+        store.wait(["rank 0 has sent"])
+        dist.recv(received[0], 0, group)
+        equal(received[0], of(0, 3))
+    dist.destroy_process_group(group)
+
+
+def check_blocking_calls_in_a_batch():
+    with dist._coalescing_manager(device=torch.device("cuda", RANK)):
+        dist.recv(received := zeros(2), PREVIOUS)
+        dist.send(mine(2), NEXT)
+    equal(received, of(PREVIOUS, 2))
+
+
+def check_transfers_that_wait_for_each_other_time_out():
+    """Both receive first, both send first with no connection, and both send more than the buffer holds."""
+    for first, second, connected in [
+        (dist.irecv, dist.isend, 1),
+        (dist.isend, dist.irecv, 0),
+        (dist.isend, dist.irecv, 1),
+    ]:
+        group, peer = dist.new_group([0, 1]), 1 - RANK
+        if connected and RANK != 2:
+            dist.batch_isend_irecv([dist.P2POp(call, zeros(1), peer, group) for call in (first, second)])[0].wait()
+        dist.barrier()
+        if RANK == 2:
+            continue
+        size = MiB + 1 if connected and first is dist.isend else 1
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.1), group)
+        with pytest.raises(dist.DistBackendError, match="a rank exited, failed or timed out"):
+            for work in [call(zeros(size), peer, group) for call in (first, second)]:
+                work.wait()
+        dist.destroy_process_group(group)
+
+
 def check_async_calls_do_not_wait_and_outlive_eviction():
     store, size = dist.group.WORLD.get_group_store(), 3 * MiB
     if RANK != 0:
@@ -200,8 +254,7 @@ def check_async_calls_do_not_wait_and_outlive_eviction():
         dist.all_reduce(summed, async_op=True),
         dist.all_reduce(summed, async_op=True),  # is ordered after the first
         dist.all_gather_into_tensor(gathered, source, async_op=True),
-        dist.irecv(received, PREVIOUS),
-        dist.isend(mine(size), NEXT),
+        *dist.batch_isend_irecv([dist.P2POp(dist.irecv, received, PREVIOUS), dist.P2POp(dist.isend, mine(size), NEXT)]),
     ]
     source.untyped_storage().resize_(0)
     written = vram().stats()["bytes_written"]
@@ -220,13 +273,24 @@ def check_async_calls_do_not_wait_and_outlive_eviction():
     assert not any(tensor.any() for tensor in kept)
 
 
+def check_operands_are_freed_as_soon_as_the_program_lets_go():
+    for _ in range(30):
+        before = torch.cuda.memory_allocated()
+        dist.all_reduce(zeros(1), async_op=True).wait()
+        assert torch.cuda.memory_allocated() == before
+
+
 def check_futures_and_synchronize():
     tensor = mine(3)
     future = dist.all_reduce(tensor, async_op=True).get_future().then(lambda done: done.value()[0] * 2)
     equal(future.wait(), stacked(3).sum(0) * 2)
     parts = [zeros(3) for _ in RANKS]
     equal(dist.all_gather(parts, mine(3), async_op=True).get_future().wait()[0], stacked(3))
-    for synchronize in (torch.cuda.synchronize, torch.accelerator.synchronize):
+    for synchronize in (
+        torch.cuda.synchronize,
+        torch.accelerator.synchronize,
+        dist.group.WORLD._wait_for_pending_works,
+    ):
         work = dist.all_reduce(tensor := mine(MiB), async_op=True)
         synchronize()
         assert work.is_completed()
@@ -262,8 +326,10 @@ def check_subgroups_and_gloo():
         equal(work.get_future().wait()[0], on_host)
         equal(on_card, stacked(3).sum(0))
         dist.barrier(group)
-    dist.all_reduce(sparse := mine(3).to_sparse(), group=dist.new_group(backend="gloo"))
+    dist.all_reduce(sparse := mine(3).to_sparse(), group=(gloo := dist.new_group(backend="gloo")))
     equal(sparse.to_dense(), stacked(3).sum(0))
+    with pytest.raises(RuntimeError, match="gloo cannot send or receive a CUDA tensor"):
+        dist.isend(mine(1), NEXT, gloo)
 
 
 def check_refusals():
@@ -288,9 +354,12 @@ def check_refusals():
 
 
 def check_two_ranks_on_one_card():
-    group, card = dist.new_group(), f"cuda:{min(RANK, 1)}"
+    group, other, card = dist.new_group(), dist.new_group(), f"cuda:{min(RANK, 1)}"
+    dist.barrier()
     with pytest.raises(dist.DistBackendError, match="Duplicate GPU detected : rank 1 and rank 2"):
         dist.all_reduce(torch.ones(1, device=card), group=group)
+    with pytest.raises(dist.DistBackendError, match="Duplicate GPU detected"):
+        dist.barrier(other, device_ids=[0])
     torch.cuda.synchronize()  # has nothing new to tell
     with pytest.raises(dist.DistBackendError, match="Duplicate GPU detected"):
         dist.new_group(device_id=torch.device(card))

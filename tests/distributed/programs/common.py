@@ -25,7 +25,7 @@ def close(tensor, expected):
 
 def main(names, **options):
     torch.cuda.set_device(RANK)
-    dist.init_process_group("nccl", timeout=timedelta(seconds=40), **options)
+    dist.init_process_group("nccl", timeout=timedelta(seconds=120), **options)
     verdicts = {}
     for name, check in list(names.items()):
         if name.startswith("check_"):

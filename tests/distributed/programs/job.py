@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import pytest
 import torch
@@ -38,9 +39,22 @@ def by_hand(card, **options):
     step(lambda model: nn.parallel.DistributedDataParallel(model.cuda()), "cuda")
 
 
-def spawned(rank, port):
+def spawned(rank, folder):
     assert budget() == 32  # before there is any group
-    by_hand(rank, init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+    by_hand(rank, init_method=f"file://{folder}/first", rank=rank, world_size=2)
+    # A message that was sent arrives, although its sender ends at once and without destroying its group.
+    store, message = dist.FileStore(f"{folder}/second", 2), torch.tensor([7 - rank], device="cuda")
+    dist.init_process_group("nccl", store=store, rank=rank, world_size=2)
+    for is_buffered in (False, True):
+        if rank == 0:
+            dist.send(message + is_buffered, 1)
+        else:
+            if is_buffered:
+                store.wait(["rank 0 is ending"])
+                time.sleep(0.5)
+            dist.recv(message, 0)
+            assert message.item() == 7 + is_buffered
+    store.set(f"rank {rank} is ending", "")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoints
@@ -12,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe, ScheduleInterleaved1F1B
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor import rand as distributed_rand
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -133,19 +134,29 @@ def check_tensor_parallelism():
 
 
 def check_split_groups_are_nccl():
-    group = dist.split_group(split_ranks=[[1, 0]])
-    assert isinstance(group._get_backend(torch.device("cuda")), dist.ProcessGroupNCCL)
-    dist.all_reduce(tensor := torch.full((2,), 2.0 * RANK, device="cuda"), dist.ReduceOp.AVG, group)
-    equal(tensor, [1, 1])
+    for _ in range(3):  # each has the name of the one before
+        group = dist.split_group(split_ranks=[[1, 0]])
+        assert isinstance(group._get_backend(torch.device("cuda")), dist.ProcessGroupNCCL)
+        dist.all_reduce(tensor := torch.full((2,), 2.0 * RANK, device="cuda"), dist.ReduceOp.AVG, group)
+        equal(tensor, [1, 1])
+        for bound in (group, dist.group.WORLD):
+            with pytest.raises(dist.DistBackendError, match="not on device passed to init_process_group"):
+                dist.all_reduce(tensor.to(1 - RANK), group=bound)
+        dist.destroy_process_group(group)
 
 
 def check_pipeline():
-    model, expected = network().cuda(), network()
-    stage = PipelineStage(model[:2] if RANK == 0 else model[2:], RANK, SIZE, torch.device("cuda", RANK))
-    schedule = ScheduleGPipe(stage, 2, loss_fn=nn.functional.mse_loss)
-    schedule.step(BATCHES[0].cuda()) if RANK == 0 else schedule.step(target=BATCHES[1, :, :5].cuda())
-    nn.functional.mse_loss(expected(BATCHES[0]), BATCHES[1, :, :5]).backward()
-    close(model[2 * RANK].weight.grad, expected[2 * RANK].weight.grad)
+    middle, loss = (nn.Tanh(), nn.Softsign()), nn.functional.mse_loss
+    loss((expected := network(*middle))(BATCHES[0]), BATCHES[1, :, :5]).backward()
+    for kind, count in [(ScheduleGPipe, 2), (Schedule1F1B, 2), (ScheduleInterleaved1F1B, 4)]:
+        model, layers = network(*middle).cuda(), 4 // count
+        stages = [
+            PipelineStage(model[index * layers : (index + 1) * layers], index, count, torch.device("cuda", RANK))
+            for index in range(RANK, count, SIZE)
+        ]
+        schedule = kind(stages if count > SIZE else stages[0], 4, loss_fn=loss)
+        schedule.step(BATCHES[0].cuda()) if RANK == 0 else schedule.step(target=BATCHES[1, :, :5].cuda())
+        close(model[-RANK].weight.grad, expected[-RANK].weight.grad)
 
 
 def check_checkpoints():

@@ -1,25 +1,14 @@
 """torch.distributed on the cards. "nccl" is NCCL's rules and ordering over gloo's transport."""
 
 import sys
-from datetime import timedelta
 from types import ModuleType
 
 import torch
 from wrapt import register_post_import_hook
 
-from vgpu._cuda.distributed import backend, budget, groups, kernels
+from vgpu._cuda.distributed import backend, budget, groups, kernels, leaving
 from vgpu._cuda.runtime import unsupported
 from vgpu.bridge._library import library
-
-_TIMEOUT = timedelta(minutes=10)
-
-
-def map_nccl_to(backend_class: type) -> None:
-    """From now on "nccl" makes a `backend_class(store, rank, size, backend_class.Options())`."""
-    c10d = torch.distributed.distributed_c10d
-    variants = ["ProcessGroupNCCL2", "ProcessGroupNCCLLazy"] if hasattr(c10d, "_create_nccl2_process_group") else []
-    for module in (torch._C._distributed_c10d, c10d, torch.distributed):
-        vars(module).update(dict.fromkeys(["ProcessGroupNCCL", *variants], backend_class))
 
 
 def _refuse_symmetric_memory(module: ModuleType) -> None:
@@ -32,10 +21,13 @@ def install() -> None:
     """Call it before the routes are registered, while the c10d ops still have torch's own kernels."""
     library().vgpu_register_collectives()
     c10d = torch.distributed.distributed_c10d
-    vars(c10d).update(_NCCL_AVAILABLE=True, default_pg_nccl_timeout=_TIMEOUT)
-    vars(sys.modules["torch.distributed.constants"]).update(default_pg_nccl_timeout=_TIMEOUT)
-    map_nccl_to(backend.ProcessGroupNCCL)
+    vars(c10d).update(_NCCL_AVAILABLE=True, default_pg_nccl_timeout=backend.TIMEOUT)
+    vars(sys.modules["torch.distributed.constants"]).update(default_pg_nccl_timeout=backend.TIMEOUT)
+    variants = ["ProcessGroupNCCL2", "ProcessGroupNCCLLazy"] if hasattr(c10d, "_create_nccl2_process_group") else []
+    for module in (torch._C._distributed_c10d, c10d, torch.distributed):
+        vars(module).update(dict.fromkeys(["ProcessGroupNCCL", *variants], backend.ProcessGroupNCCL))
     groups.install()
     kernels.install()
     budget.install()
+    leaving.install()
     register_post_import_hook(_refuse_symmetric_memory, "torch.distributed._symmetric_memory")

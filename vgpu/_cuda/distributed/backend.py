@@ -6,21 +6,22 @@ import hashlib
 import os
 import socket
 import sys
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch._C._distributed_c10d import Backend, ErrorType, ProcessGroup, ProcessGroupGloo, Store, Work
+from torch._C._distributed_c10d import Backend, ErrorType, PrefixStore, ProcessGroup, ProcessGroupGloo, Store, Work
 
 from vgpu._cuda import cards
 from vgpu._cuda.distributed import budget
-from vgpu._cuda.distributed.lanes import Lane
+from vgpu._cuda.distributed.lanes import GRACE_SECONDS, Job, Lane, Step
+from vgpu._cuda.distributed.links import Link, Transfer
 from vgpu._cuda.runtime import unsupported
 
-GRACE_SECONDS = 5  # for calls that are still under way when the program ends
+TIMEOUT = timedelta(minutes=10)
 
 _UNUSED_TAG = 1
 _CONFIG = "blocking cga_cluster_size min_ctas max_ctas split_share traffic_class collnet_enable cta_policy nvls_ctas"
@@ -28,6 +29,11 @@ _CONFIG = "blocking cga_cluster_size min_ctas max_ctas split_share traffic_class
 
 def _digest(*parts: str) -> bytes:
     return hashlib.sha256(repr(parts).encode()).digest()[:16]
+
+
+def unused_part(store: Store, rank: int, size: int) -> Store:
+    """An earlier group of the same name has left its addresses in the store, and gloo would wait for ever on them."""
+    return PrefixStore(f"vgpu/{size}/{store.add(f'vgpu/{size}/groups of rank {rank}', 1)}", store)
 
 
 def _through_dispatcher(name: str) -> Callable[..., Work]:
@@ -42,6 +48,13 @@ def _through_dispatcher(name: str) -> Callable[..., Work]:
     return method
 
 
+class _Batch(NamedTuple):
+    """The calls that are being coalesced."""
+
+    collectives: list[Job]  # have started
+    transfers: dict[int, list[Transfer]]  # by peer, and start at the batch's end
+
+
 class ProcessGroupNCCL(ProcessGroupGloo):
     NCCL_CTA_POLICY_DEFAULT, NCCL_CTA_POLICY_EFFICIENCY, NCCL_CTA_POLICY_ZERO = range(3)
 
@@ -54,7 +67,7 @@ class ProcessGroupNCCL(ProcessGroupGloo):
     class Options(ProcessGroupGloo._Options):  # type: ignore[name-defined,misc]
         def __init__(self, is_high_priority_stream: bool = False) -> None:
             super().__init__()
-            self._timeout = timedelta(minutes=10)
+            self._timeout = TIMEOUT
             self.is_high_priority_stream = is_high_priority_stream
             self.config = ProcessGroupNCCL.NCCLConfig()
             self.split_from, self.split_color = None, 0
@@ -75,13 +88,13 @@ class ProcessGroupNCCL(ProcessGroupGloo):
         self._options = options if isinstance(options, self.Options) else self.Options()
         if isinstance(options, timedelta):
             self._options._timeout = options
-        super().__init__(store, rank, size, timeout=self._options._timeout)
-        self.store = store
+        self.store = unused_part(store, rank, size)
+        super().__init__(self.store, rank, size, timeout=self._options._timeout)
         self.uid = int(self._options.group_name) if self._options.group_name.isdecimal() else -1
         self.collectives = Lane()
-        self.transfers: defaultdict[tuple[str, int], Lane] = defaultdict(Lane)  # by direction and peer
-        self.own_messages: dict[str, deque[Any]] = {"send": deque(), "recv": deque()}  # from this rank to itself
-        self.batch: list[Work] | None = None  # while calls are being coalesced
+        self._links: dict[int, Link] = {}  # by peer
+        self.batch: _Batch | None = None
+        self.bound_device_id: torch.device | None = None
         self.failure: str | None = None
         self.failure_is_known = False  # to the program, which was told of it or ended the group itself
         self._claimed: set[int] = set()
@@ -92,12 +105,11 @@ class ProcessGroupNCCL(ProcessGroupGloo):
         host = socket.gethostname()
         node = _digest(host, *(os.environ.get(name, "") for name in ("GROUP_RANK", "NODE_RANK", "NCCL_HOSTID")))
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode(False):
-            own = torch.frombuffer(bytearray(_digest(host) + node + os.urandom(16)), dtype=torch.uint8)
+            own = torch.frombuffer(bytearray(_digest(host) + node), dtype=torch.uint8)
             gathered = [torch.empty_like(own) for _ in range(self.size())]
             Backend.allgather(self, [gathered], [own]).wait()  # type: ignore[attr-defined]
             ranks = [bytes(entry.tolist()) for entry in gathered]
-        # An earlier group of the same name may have left its keys in the store.
-        self._prefix, self._node = f"vgpu/{ranks[0][32:].hex()}", node.hex()
+        self._node = node.hex()
         # A budget that was given is a node's. The default one is what the host can spare.
         place = _digest(host) + (node if cards.machine.ram else b"")
         budget.share_among(sum(entry.startswith(place) for entry in ranks))
@@ -106,8 +118,13 @@ class ProcessGroupNCCL(ProcessGroupGloo):
         """NCCL refuses two ranks on one card."""
         if index in self._claimed:
             return
+        if self.bound_device_id is not None and index != self.bound_device_id.index:
+            raise torch.distributed.DistBackendError(
+                "Attempt to perform collective on tensor not on device passed to init_process_group. "
+                f"Tensor found on device cuda:{index} but backend constrained to {self.bound_device_id}"
+            )
         number = cards.visible[index]
-        owner = int(self.store.compare_set(f"{self._prefix}/{self._node}/{number}", "", str(self.rank())))
+        owner = int(self.store.compare_set(f"cards/{self._node}/{number}", "", str(self.rank())))
         if owner != self.rank():
             first, second = sorted([owner, self.rank()])
             message = (
@@ -115,8 +132,8 @@ class ProcessGroupNCCL(ProcessGroupGloo):
                 f"Last error:\nDuplicate GPU detected : rank {first} and rank {second} both on CUDA device "
                 f"{(number + 1) << 12:x}. Give each rank a card of its own with torch.cuda.set_device(local_rank)."
             )
-            self.store.set(f"{self._prefix}/failure", message)
-            self.store.check([f"{self._prefix}/failure"])  # so that it has arrived before the peers look
+            self.store.set("failure", message)
+            self.store.check(["failure"])  # so that it has arrived before the peers look
             self.fail(message)
             raise torch.distributed.DistBackendError(message)
         self._claimed.add(index)
@@ -125,17 +142,16 @@ class ProcessGroupNCCL(ProcessGroupGloo):
         if self.failure is not None:
             raise torch.distributed.DistBackendError(self.failure)
 
-    @contextlib.contextmanager
-    def talking(self) -> Iterator[None]:
-        """After one failed transfer the ranks are out of step, so the whole group fails."""
+    def talk(self, step: Step) -> Any:
+        """After one failed step the ranks are out of order, so the whole group fails."""
         self.check_health()
         try:
-            yield
-        except RuntimeError as error:
+            return step()
+        except Exception as error:
             message = f"NCCL communicator failed on rank {self.rank()}: a rank exited, failed or timed out. {error}"
             with contextlib.suppress(RuntimeError):  # the store may have gone with its rank
-                if self.failure is None and self.store.check([f"{self._prefix}/failure"]):
-                    message = self.store.get(f"{self._prefix}/failure").decode()
+                if self.failure is None and self.store.check(["failure"]):
+                    message = self.store.get("failure").decode()
             self.fail(message)
             raise torch.distributed.DistBackendError(self.failure) from None
 
@@ -145,10 +161,37 @@ class ProcessGroupNCCL(ProcessGroupGloo):
             self.failure = message
             hang_up(self)
 
+    def link(self, peer: int) -> Link:
+        return self._links.get(peer) or self._links.setdefault(peer, Link(peer))
+
+    def _group_start(self) -> None:
+        self.batch = _Batch([], {})
+
+    def _group_end(self) -> Work:
+        if self.batch is None:
+            raise RuntimeError("no calls are being coalesced")
+        (jobs, transfers), self.batch = self.batch, None
+        jobs += [self._start_transfers(peer, transfers[peer]) for peer in transfers]
+        whole = Job("COALESCED")
+        whole.begin(partial(_wait_for_all, [job.work for job in jobs]))
+        Lane().submit(whole)
+        return whole.work
+
+    def _start_transfers(self, peer: int, transfers: list[Transfer]) -> Job:
+        job, link = Job("COALESCED"), self.link(peer)
+        job.aliases += [transfer.data for transfer in transfers]
+        job.begin(partial(self.talk, partial(link.exchange, self, transfers)))
+        link.lane.submit(job)
+        return job
+
     def drain(self, seconds: float | None = None) -> bool:
         """Waits for the calls under way, and returns whether they have ended."""
-        ended = [lane.drain(seconds) for lane in (self.collectives, *list(self.transfers.values()))]
-        return all(ended)
+        lanes = [self.collectives, *(link.lane for link in list(self._links.values()))]
+        return all(lane.drain(seconds) for lane in lanes)
+
+    def flush(self, seconds: float | None = None) -> bool:
+        """Waits for the peers to take the messages whose sends have ended, and returns whether that is over."""
+        return all(link.flush(self, seconds) for link in list(self._links.values()))
 
     def abort(self) -> None:
         self.failure_is_known = True
@@ -157,7 +200,8 @@ class ProcessGroupNCCL(ProcessGroupGloo):
 
     def shutdown(self) -> None:
         # While an exception is on its way, the peers may never make the matching calls.
-        if not self.drain(GRACE_SECONDS if sys.exc_info()[0] else None):
+        seconds = GRACE_SECONDS if sys.exc_info()[0] else None
+        if not (self.drain(seconds) and self.flush(seconds)):
             self.abort()
         self.failure_is_known, self.failure = True, self.failure or "this NCCL process group was destroyed"
 
@@ -165,8 +209,8 @@ class ProcessGroupNCCL(ProcessGroupGloo):
         try:
             with torch.cuda.device(device):  # raises if there is no such card
                 self.claim(device.index)
-            with self.talking():
-                Backend.barrier(self).wait()  # type: ignore[attr-defined]
+            self.bound_device_id = device
+            self.talk(lambda: Backend.barrier(self).wait())  # type: ignore[attr-defined]
         finally:
             self.failure_is_known = self.failure is not None
 
@@ -190,6 +234,11 @@ class ProcessGroupNCCL(ProcessGroupGloo):
     def supports_coalescing(self) -> bool:
         return True
 
+    @staticmethod
+    def get_runtime_nccl_version() -> Any:
+        return torch.cuda.nccl.version()  # type: ignore[no-untyped-call]
+
+    get_build_nccl_version = get_runtime_nccl_version
     _get_backend_name = name
     _comm_ptr = unsupported.refusal("raw NCCL communicators")
     register_mem_pool = deregister_mem_pool = unsupported.refusal("registering memory pools with NCCL")
@@ -202,6 +251,11 @@ for _name in (
     *("recv", "reduce", "reduce_scatter", "scatter", "send", "_allgather_base", "_reduce_scatter_base"),
 ):
     setattr(ProcessGroupNCCL, _name, _through_dispatcher(_name))
+
+
+def _wait_for_all(works: Sequence[Work]) -> None:
+    for work in works:
+        work.wait()
 
 
 def hang_up(gloo: Any) -> None:

@@ -1,18 +1,19 @@
 """One call on an NCCL group: its checks on operands, and gloo's transfers of their bytes."""
 
+import functools
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
-from torch._C._distributed_c10d import Backend, BarrierOptions, GatherOptions, ScatterOptions
+from torch._C import _distributed_c10d as c10d
 from torch._prims_common import is_non_overlapping_and_dense_or_false, suggest_memory_format
 
 from vgpu._cuda.distributed.backend import ProcessGroupNCCL
-from vgpu._cuda.distributed.lanes import Job
+from vgpu._cuda.distributed.lanes import Job, Lane
 from vgpu._cuda.distributed.reductions import Reduction
 
-_Gloo: Any = Backend  # its methods, which ProcessGroupNCCL overrides
+_Gloo: Any = c10d.Backend  # its methods, which ProcessGroupNCCL overrides
 _UNSUPPORTED_DTYPES = {torch.int16: "Short", torch.uint16: "UInt16"}
 
 
@@ -21,13 +22,24 @@ def as_bytes(alias: torch.Tensor) -> torch.Tensor:
     return alias.as_strided((alias.numel(),), (1,)).view(torch.uint8)
 
 
+@functools.lru_cache
+def _options(kind: type, milliseconds: int, root: int | None = None, reduction: Reduction | None = None) -> Any:
+    options = kind()
+    options.timeout = timedelta(milliseconds=milliseconds)
+    if root is not None:
+        options.rootRank = root
+    if reduction is not None:
+        options.reduceOp = reduction.gloos
+    return options
+
+
 class Call:
     def __init__(self, job: Job, backend: ProcessGroupNCCL, gloo: Any, milliseconds: int) -> None:
         self.job, self.backend, self._gloo = job, backend, gloo
         self.rank, self.size = backend.rank(), backend.size()
-        self.lane = backend.collectives
+        self.lane: Lane | None = backend.collectives  # None if the call waits for no rank
         self.device: torch.device | None = None
-        self._timeout = timedelta(milliseconds=milliseconds)  # -1 stands for the group's
+        self._milliseconds = milliseconds  # -1 stands for the group's
 
     def entry(self, tensor: torch.Tensor, *, writable: bool = False) -> torch.Tensor:
         """The alias of a tensor that torch would copy to or from NCCL's buffer, so that it may have any strides."""
@@ -60,7 +72,7 @@ class Call:
 
     def broadcast(self, data: torch.Tensor, root: int) -> None:
         if data.numel():
-            _Gloo.broadcast(self._gloo, data, root, self._timeout).wait()
+            _Gloo.broadcast(self._gloo, [data], _options(c10d.BroadcastOptions, self._milliseconds, root)).wait()
 
     def all_gather(self, parts: Sequence[torch.Tensor], own: torch.Tensor) -> None:
         """Gloo's own takes parts of one size only, and gathers them in a copy."""
@@ -72,36 +84,30 @@ class Call:
     def all_reduce(self, data: torch.Tensor, reduction: Reduction) -> None:
         if data.numel():
             values = reduction.contribution(data, may_overwrite=True)
-            _Gloo.allreduce(self._gloo, values, reduction.gloos, self._timeout).wait()
+            options = _options(c10d.AllreduceOptions, self._milliseconds, None, reduction)
+            _Gloo.allreduce(self._gloo, [values], options).wait()
             reduction.deliver(values, data)
 
     def reduce(self, target: torch.Tensor, source: torch.Tensor, root: int, reduction: Reduction) -> None:
         if source.numel():
             values = reduction.contribution(source, may_overwrite=False)  # gloo overwrites it on every rank
-            _Gloo.reduce(self._gloo, values, root, reduction.gloos, self._timeout).wait()
+            _Gloo.reduce(self._gloo, [values], _options(c10d.ReduceOptions, self._milliseconds, root, reduction)).wait()
             if root == self.rank:
                 reduction.deliver(values, target)
 
     def gather(self, parts: Sequence[torch.Tensor], own: torch.Tensor, root: int) -> None:
         if own.numel():
-            options = GatherOptions()
-            options.rootRank, options.timeout = root, self._timeout
+            options = _options(c10d.GatherOptions, self._milliseconds, root)
             _Gloo.gather(self._gloo, [parts] if parts else [], [own], options).wait()
 
     def scatter(self, own: torch.Tensor, parts: Sequence[torch.Tensor], root: int) -> None:
         if own.numel():
-            options = ScatterOptions()
-            options.rootRank, options.timeout = root, self._timeout
+            options = _options(c10d.ScatterOptions, self._milliseconds, root)
             _Gloo.scatter(self._gloo, [own], [parts] if parts else [], options).wait()
 
     def all_to_all(self, target: torch.Tensor, source: torch.Tensor, received: list[int], sent: list[int]) -> None:
-        _Gloo.alltoall_base(self._gloo, target, source, received, sent, self._timeout).wait()
+        options = _options(c10d.AllToAllOptions, self._milliseconds)
+        _Gloo.alltoall_base(self._gloo, target, source, received, sent, options).wait()
 
     def barrier(self) -> None:
-        options = BarrierOptions()
-        options.timeout = self._timeout
-        _Gloo.barrier(self._gloo, options).wait()
-
-    def post(self, direction: str, data: torch.Tensor, peer: int) -> Any:
-        """NCCL has no tags: it matches messages by their order."""
-        return getattr(_Gloo, direction)(self._gloo, [data], peer, 0)
+        _Gloo.barrier(self._gloo, _options(c10d.BarrierOptions, self._milliseconds)).wait()

@@ -1,11 +1,6 @@
 """What torch's C++ would ask of an NCCL backend, and cannot ask of one that is written in Python."""
 
-import atexit
-import contextlib
 import functools
-import sys
-import threading
-import time
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
@@ -15,12 +10,10 @@ import torch
 from torch._C._distributed_c10d import PrefixStore, ProcessGroup, ProcessGroupGloo, Work
 
 from vgpu._cuda.distributed import lanes
-from vgpu._cuda.distributed.backend import GRACE_SECONDS, ProcessGroupNCCL, hang_up
-
-_CUDA = torch.device("cuda")
+from vgpu._cuda.distributed.backend import ProcessGroupNCCL, unused_part
 
 # A group holds only the C++ half of its backend.
-_backends: weakref.WeakKeyDictionary[ProcessGroup, ProcessGroupNCCL] = weakref.WeakKeyDictionary()
+backends: weakref.WeakKeyDictionary[ProcessGroup, ProcessGroupNCCL] = weakref.WeakKeyDictionary()
 gloo_in_use: weakref.WeakKeyDictionary[ProcessGroup, Any] = weakref.WeakKeyDictionary()
 
 
@@ -32,37 +25,39 @@ def unwrapped(backend: Any) -> Any:
 def _register_backend(original: Any, group: ProcessGroup, device: Any, backend_type: Any, backend: Any = None) -> None:
     original(group, device, backend_type, backend)
     if isinstance(unwrapped(backend), ProcessGroupNCCL):
-        _backends[group] = unwrapped(backend)
+        backends[group] = unwrapped(backend)
 
 
 def _shutdown(original: Any, group: ProcessGroup) -> None:
-    if backend := _backends.get(group):
+    if backend := backends.get(group):
         backend.shutdown()
     original(group)
 
 
 def _abort(original: Any, group: ProcessGroup) -> None:
-    if backend := _backends.get(group):
+    if backend := backends.get(group):
         backend.abort()
     original(group)
 
 
+def _wait_for_pending_works(original: Any, group: ProcessGroup) -> None:
+    if backend := backends.get(group):
+        backend.drain()
+    else:
+        original(group)
+
+
 def _start_coalescing(original: Any, group: ProcessGroup, device_type: torch.device) -> None:
-    if group in _backends and torch.device(device_type).type == "cuda":
-        _backends[group].batch = []
+    if group in backends and torch.device(device_type).type == "cuda":
+        backends[group]._group_start()
     else:
         original(group, device_type)
 
 
 def _end_coalescing(original: Any, group: ProcessGroup, device_type: torch.device) -> Any:
-    if group not in _backends or torch.device(device_type).type != "cuda":
-        return original(group, device_type)
-    backend = _backends[group]
-    works, backend.batch = backend.batch or [], None
-    job = lanes.Job("COALESCED")
-    job.begin(lambda: [work.wait() for work in works])
-    lanes.Lane().submit(job)
-    return job.work
+    if group in backends and torch.device(device_type).type == "cuda":
+        return backends[group]._group_end()
+    return original(group, device_type)
 
 
 def _split_group(
@@ -76,31 +71,36 @@ def _split_group(
     device_types: list[torch.device] | None = None,
 ) -> Any:
     """Gloo's own split would make a plain gloo backend."""
-    if group not in _backends:
+    if group not in backends:
         return original(group, ranks, timeout, opts, group_name, group_desc, device_types)
     if group.rank() not in ranks:
         return None
-    rank, name = ranks.index(group.rank()), group_name or f"{group.group_name}:split:{ranks}"
+    rank, size = ranks.index(group.rank()), len(ranks)
+    name, timeout = group_name or f"{group.group_name}:split:{ranks}", timeout or backends[group].options._timeout
     store = PrefixStore(f"{name}/", group.get_group_store())
     options = opts if isinstance(opts, ProcessGroupNCCL.Options) else ProcessGroupNCCL.Options()
-    options._timeout, options.group_name = timeout or _backends[group].options._timeout, name
-    child = ProcessGroup(store, rank, len(ranks))
+    options._timeout, options.group_name = timeout, name
+    child = ProcessGroup(store, rank, size)
     for kind in sorted(device.type for device in device_types or group._device_types):  # "cuda" is the default, so last
         own_store = PrefixStore(f"{kind}/", store)
+        backend: ProcessGroupGloo
         if kind == "cuda":
-            backend_type, backend = (
-                ProcessGroup.BackendType.NCCL,
-                ProcessGroupNCCL(own_store, rank, len(ranks), options),
-            )
-            child._register_backend(_CUDA, backend_type, backend)
+            backend_type, backend = ProcessGroup.BackendType.NCCL, ProcessGroupNCCL(own_store, rank, size, options)
+            backend.bound_device_id = backends[group].bound_device_id
         else:
             backend_type = ProcessGroup.BackendType.GLOO
-            gloo = ProcessGroupGloo(own_store, rank, len(ranks), options._timeout)
-            child._register_backend(torch.device(kind), backend_type, gloo)
+            backend = ProcessGroupGloo(unused_part(own_store, rank, size), rank, size, timeout)
+        child._register_backend(torch.device(kind), backend_type, backend)
         child._set_default_backend(backend_type)
     child._set_group_name(name)  # type: ignore[arg-type]
     child._set_group_desc(group_desc or f"{group.group_desc}:split")
     return child
+
+
+def _wait(original: Any, work: Work, *args: Any, **kwargs: Any) -> Any:
+    succeeded = original(work, *args, **kwargs)
+    lanes.settle(work)
+    return succeeded
 
 
 def _get_future(original: Any, work: Work) -> Any:
@@ -108,40 +108,19 @@ def _get_future(original: Any, work: Work) -> Any:
 
     Hooks such as PowerSGD start further collectives there, which must be in the same order on every rank.
     """
-    if any(backend.collectives.holds(work) for backend in list(_backends.values())):
-        with contextlib.suppress(RuntimeError):  # the future has the error
-            original(work).wait()
+    if any(backend.collectives.holds(work) for backend in list(backends.values())):
+        lanes.settle(work)
     return original(work)
 
 
 def _synchronize(original: Any, *device: int) -> None:
     """Waiting for the card is a valid way to wait for its collectives."""
     original(*device)
-    for backend in list(_backends.values()):
+    for backend in list(backends.values()):
         backend.drain()
         if backend.failure is not None and not backend.failure_is_known:
             backend.failure_is_known = True
             backend.check_health()
-
-
-def _leave() -> None:
-    """A thread that is still inside gloo when Python ends would abort the process."""
-
-    def join(seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        threads = [thread for thread in threading.enumerate() if thread.name == lanes.THREAD_NAME]
-        for thread in threads:
-            thread.join(max(deadline - time.monotonic(), 0))
-        return not any(thread.is_alive() for thread in threads)
-
-    if not join(0 if hasattr(sys, "last_value") else GRACE_SECONDS):
-        for backend in list(_backends.values()):
-            backend.fail(f"rank {backend.rank()} ended with this call still under way")
-        for gloo in list(gloo_in_use.values()):
-            hang_up(gloo)
-        join(GRACE_SECONDS)
-    if _backends or gloo_in_use:
-        time.sleep(0.02)  # gloo's threads need the GIL to let go of the last call's operands
 
 
 def _wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
@@ -158,10 +137,11 @@ def install() -> None:
     _wrap(ProcessGroup, "_register_backend", _register_backend)
     _wrap(ProcessGroup, "shutdown", _shutdown)
     _wrap(ProcessGroup, "abort", _abort)
+    _wrap(ProcessGroup, "_wait_for_pending_works", _wait_for_pending_works)
     _wrap(ProcessGroup, "_start_coalescing", _start_coalescing)
     _wrap(ProcessGroup, "_end_coalescing", _end_coalescing)
     _wrap(ProcessGroup, "split_group", _split_group)
+    _wrap(Work, "wait", _wait)
     _wrap(Work, "get_future", _get_future)
     _wrap(torch._C, "_cuda_synchronize", _synchronize)
     _wrap(torch._C, "_accelerator_synchronizeDevice", _synchronize)
-    atexit.register(_leave)

@@ -1,11 +1,12 @@
 """The CUDA kernels of the c10d ops, which choose by the group's backend: NCCL, gloo, torch's fake, or another."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch._C._distributed_c10d import FakeProcessGroup, ProcessGroup, ProcessGroupGloo, Work
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from vgpu._backend.overrides import overriding
 from vgpu._backend.routes import schema_of
@@ -38,38 +39,44 @@ _KINDS = {
     "send": "SEND",
 }
 _CUDA = torch.device("cuda")
+_OURS = (ProcessGroupGloo, FakeProcessGroup)
 
 _library: Any = torch._C._dispatch_library("IMPL", "c10d", "")
 
 _Arguments = dict[str, Any]
 
 
-@torch.inference_mode(False)  # or other threads could not write to the views that are made here
+def _flat(operand: Any) -> list[torch.Tensor]:
+    return [operand] if isinstance(operand, torch.Tensor) else [tensor for item in operand for tensor in _flat(item)]
+
+
 def _on_nccl(name: str, job: Job, backend: ProcessGroupNCCL, gloo: Any, arguments: _Arguments) -> None:
     backend.check_health()
+    del arguments["process_group"]
     call = Call(job, backend, gloo, arguments.get("timeout", -1))
-    step = getattr(nccl, name)(call, *(value for key, value in arguments.items() if key != "process_group"))
+    step = getattr(nccl, name)(call, *arguments.values())
     if call.device is not None:
         backend.claim(call.device.index)
-
-    def talk() -> Any:
-        with backend.talking():
-            return step()
-
-    job.begin(talk)
-    if backend.batch is not None:
-        backend.batch.append(job.work)
-    if arguments.get("async_op", True):
+    job.begin(partial(backend.talk, step))
+    if call.lane is not None and arguments.get("async_op", True):
         call.lane.submit(job)
-    else:
+        if backend.batch is not None:
+            backend.batch.collectives.append(job)
+        return
+    if call.lane is not None:
         call.lane.drain()
-        job.run()
-        job.work.wait()
+    if not job.run():
+        job.work.wait()  # raises
 
 
 @torch.inference_mode(False)
 def _on_gloo(name: str, job: Job, original: Callable[..., Any], arguments: _Arguments) -> None:
     """It is started at once, since the same group's calls with CPU tensors are, and their order must hold."""
+    if name in ("send", "recv_", "recv_any_source_"):
+        raise RuntimeError(
+            "gloo cannot send or receive a CUDA tensor (on a real card it fails with 'Bad address'): "
+            "use the nccl backend, or a CPU tensor"
+        )
     copies: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def on_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -81,12 +88,11 @@ def _on_gloo(name: str, job: Job, original: Callable[..., Any], arguments: _Argu
     returned = original(*tree_map_only(torch.Tensor, on_host, list(arguments.values())))
     work = Work.unbox(returned[1] if isinstance(returned, tuple) else returned)
 
-    def step() -> int | None:
+    def step() -> None:
         work.wait()
         for tensor, copy in copies:
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                 tensor.copy_(copy.to(tensor.device))
-        return work._source_rank() if name.startswith("recv") else None
 
     job.begin(step)
     Lane().submit(job)
@@ -101,28 +107,28 @@ def _make_kernel(name: str, key: str) -> Callable[..., Any]:
     def kernel(keys: torch._C.DispatchKeySet, *values: Any) -> Any:
         arguments = defaults | dict(zip(defaults, values, strict=False))
         group = ProcessGroup.unbox(arguments["process_group"])
-        with torch._C.DisableTorchFunction():
-            gloo = group._get_backend(_CUDA)
-            backend = groups.unwrapped(gloo)
-            if not isinstance(backend, ProcessGroupGloo | FakeProcessGroup):  # the user's own
-                return torchs.call_boxed(keys, *values)
-            job = Job(_KINDS[name])
-            job.results = tree_leaves(values[0])
-            try:
+        gloo = group._get_backend(_CUDA)
+        backend = groups.unwrapped(gloo)
+        if not isinstance(backend, _OURS):  # the user's own
+            return torchs.call_boxed(keys, *values)
+        job = Job(_KINDS[name], _flat(values[0]))
+        try:
+            with torch._C.DisableTorchFunction():
                 if isinstance(backend, ProcessGroupNCCL):
-                    _on_nccl(name, job, backend, gloo, arguments)
+                    with torch._C._InferenceMode(False):  # or other threads could not write to the views made here
+                        _on_nccl(name, job, backend, gloo, arguments)
                 elif isinstance(backend, ProcessGroupGloo):
                     groups.gloo_in_use[group] = backend
-                    _on_gloo(name, job, lambda *lent: torchs.call_boxed(keys, *lent), arguments)
+                    _on_gloo(name, job, partial(torchs.call_boxed, keys), arguments)
                 else:  # the fake backend's own futures have no value, which DDP needs
                     torchs.call_boxed(keys, *values)
                     job.begin(lambda: None)
                     job.run()
-            except BaseException:
-                job.unpin()
-                if isinstance(backend, ProcessGroupNCCL):
-                    backend.failure_is_known = backend.failure is not None
-                raise
+        except BaseException:
+            job.unpin()
+            if isinstance(backend, ProcessGroupNCCL):
+                backend.failure_is_known = backend.failure is not None
+            raise
         return (values[0], job.boxed) if returns_outputs else job.boxed
 
     return kernel

@@ -4,7 +4,6 @@ Each function checks and pins its operands on the caller's thread, and returns t
 It is named after its op, and takes the op's arguments in their order.
 """
 
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
@@ -14,7 +13,8 @@ from torch import Tensor
 
 from vgpu._cuda.distributed.call import Call, as_bytes
 from vgpu._cuda.distributed.lanes import Step
-from vgpu._cuda.distributed.reductions import Reduction
+from vgpu._cuda.distributed.links import Transfer
+from vgpu._cuda.distributed.reductions import reduction_of
 
 _Tensors = Sequence[Tensor]
 
@@ -65,7 +65,7 @@ def broadcast_(call: Call, tensors: _Tensors, root: int, *_: Any) -> Step:
 def allreduce_(call: Call, tensors: _Tensors, op: Any, *_: Any) -> Step:
     if _only(tensors).is_sparse:
         raise RuntimeError("NCCL does not support all_reduce with sparse tensors. Please use dense tensors instead.")
-    data, reduction = call.buffer(tensors[0], writable=True), Reduction(op, tensors[0].dtype, call.size)
+    data, reduction = call.buffer(tensors[0], writable=True), reduction_of(op, tensors[0].dtype, call.size)
     return lambda: call.all_reduce(data, reduction)
 
 
@@ -73,14 +73,14 @@ def allreduce_coalesced_(call: Call, tensors: _Tensors, op: Any, *_: Any) -> Ste
     if len({tensor.dtype for tensor in tensors}) > 1:
         raise TypeError("Tensors must have identical type")
     datas = [call.message(tensor, writable=True) for tensor in tensors]
-    reduction = Reduction(op, tensors[0].dtype, call.size)
+    reduction = reduction_of(op, tensors[0].dtype, call.size)
     return _in_turn([partial(call.all_reduce, data, reduction) for data in datas])
 
 
 def reduce_(call: Call, tensors: _Tensors, op: Any, root: int, *_: Any) -> Step:
     call.check_rank(root)
     data = call.buffer(_only(tensors), writable=root == call.rank)
-    reduction = Reduction(op, tensors[0].dtype, call.size)
+    reduction = reduction_of(op, tensors[0].dtype, call.size)
     return lambda: call.reduce(data, data, root, reduction)
 
 
@@ -123,7 +123,7 @@ def _reduce_scatter_base_(call: Call, target: Tensor, source: Tensor, op: Any, *
         raise TypeError("input tensor must be the same type as the output tensor.")
     if source.numel() != target.numel() * call.size:
         raise ValueError("input tensor must be the same size as output size times world size")
-    reduction = Reduction(op, source.dtype, call.size)
+    reduction = reduction_of(op, source.dtype, call.size)
     parts = enumerate(whole.tensor_split(call.size))
     return _in_turn([partial(call.reduce, own, part, root, reduction) for root, part in parts])
 
@@ -138,7 +138,7 @@ def reduce_scatter_(call: Call, targets: _Tensors, lists: Sequence[_Tensors], op
     call.buffer(target)
     _check_list(call, sources, target, one_size=False)
     own, aliases = call.entry(target, writable=True), [call.entry(source) for source in sources]
-    reduction = Reduction(op, target.dtype, call.size)
+    reduction = reduction_of(op, target.dtype, call.size)
 
     def step() -> None:
         room = _room_for(own)
@@ -229,48 +229,30 @@ def alltoall_(call: Call, targets: _Tensors, sources: _Tensors, *_: Any) -> Step
     return step
 
 
-def barrier(call: Call, *_: Any) -> Step:
+def barrier(call: Call, _: Tensor, cards: list[int], *__: Any) -> Step:
     call.job.results = []
+    if cards:
+        call.device = torch.device("cuda", cards[0])
     return call.barrier
 
 
-def _to_self(call: Call, direction: str, data: Tensor) -> Step:
-    """Gloo has no connection from a rank to itself."""
-    if call.backend.batch is None:
-        raise torch.distributed.DistBackendError(
-            f"Trying to {direction} to self without a matching call: put both in one batch_isend_irecv"
-        )
-    matched = threading.Event()
-    others = call.backend.own_messages["recv" if direction == "send" else "send"]
-    if others:
-        other, other_matched = others.popleft()
-        target, source = (other, data) if direction == "send" else (data, other)
-        target.copy_(source)
-        other_matched.set()
-        matched.set()
-    else:
-        call.backend.own_messages[direction].append((data, matched))
-
-    def step() -> None:
-        if not matched.wait(call.backend.options._timeout.total_seconds()):
-            raise RuntimeError(f"Trying to {direction} to self without a matching call")
-
-    return step
-
-
-def _transfer(direction: str) -> Callable[..., Step]:
-    def start(call: Call, tensors: _Tensors, peer: int, *_: Any) -> Step:
-        call.check_rank(peer)
-        data = call.message(_only(tensors), writable=direction == "recv")
-        call.lane = call.backend.transfers[direction, peer]
-        if peer == call.rank:
-            return _to_self(call, direction, data)
+def _transfer(is_send: bool, call: Call, tensors: _Tensors, peer: int, *_: Any) -> Step:
+    call.check_rank(peer)
+    transfer = Transfer(is_send, call.message(_only(tensors), writable=not is_send))
+    if call.backend.batch is not None:
         call.backend.claim(tensors[0].device.index)
-        with call.backend.talking():
-            posted = call.post(direction, data, peer)  # now, so that it waits for no earlier transfer
-        return lambda: posted.wait() and peer
-
-    return start
+        call.backend.batch.transfers.setdefault(peer, []).append(transfer)
+        call.job.aliases.clear()  # the batch unpins it
+        call.lane = None
+        return lambda: peer
+    if peer == call.rank:
+        raise torch.distributed.DistBackendError(
+            f"Trying to {'send to' if is_send else 'recv from'} self without a matching call: "
+            "put both in one batch_isend_irecv"
+        )
+    link = call.backend.link(peer)
+    call.lane = link.lane
+    return lambda: link.exchange(call.backend, [transfer])
 
 
 def _refusal(name: str) -> Callable[..., Step]:
@@ -280,5 +262,5 @@ def _refusal(name: str) -> Callable[..., Step]:
     return refuse
 
 
-send, recv_ = _transfer("send"), _transfer("recv")
+send, recv_ = partial(_transfer, True), partial(_transfer, False)
 recv_any_source_, allgather_coalesced_ = _refusal("recvAnysource"), _refusal("allgather_coalesced")
