@@ -77,9 +77,14 @@ def check_all_reduce_with_each_operator_and_dtype():
     for dtype in (torch.float32, torch.float64, torch.half, torch.bfloat16, torch.int64, torch.int32, torch.uint8):
         for op, reference in references.items():
             scale = SIZE if op == ReduceOp.AVG and dtype.is_floating_point else 1
-            tensor = mine(2, 5, dtype=dtype) * scale
-            dist.all_reduce(tensor, op)
-            equal(tensor, reference(stacked(2, 5, dtype=torch.int64) * scale, 0))
+            for repeats in (1, MiB // 20 // dtype.itemsize):  # large tensors take another way
+                tensor = (mine(2, 5, dtype=dtype) * scale).repeat(repeats, 1, 1)
+                dist.all_reduce(tensor, op)
+                equal(tensor[-1], reference(stacked(2, 5, dtype=torch.int64) * scale, 0))
+    torch.manual_seed(RANK)
+    dist.all_reduce(rounded := torch.randn(100, device="cuda"))
+    dist.broadcast(first := rounded.clone(), 0)
+    equal(rounded, first)
     flags = torch.tensor([True, RANK == 1, False], device="cuda")
     dist.all_reduce(flags)
     equal(flags.view(torch.uint8), [1, 1, 0])

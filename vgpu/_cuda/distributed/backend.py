@@ -18,12 +18,11 @@ from torch._C._distributed_c10d import Backend, ErrorType, PrefixStore, ProcessG
 from vgpu._cuda import cards
 from vgpu._cuda.distributed import budget
 from vgpu._cuda.distributed.lanes import GRACE_SECONDS, Job, Lane, Step
-from vgpu._cuda.distributed.links import Link, Transfer
+from vgpu._cuda.distributed.links import UNUSED_TAG, Link, Transfer
 from vgpu._cuda.runtime import unsupported
 
 TIMEOUT = timedelta(minutes=10)
 
-_UNUSED_TAG = 1
 _CONFIG = "blocking cga_cluster_size min_ctas max_ctas split_share traffic_class collnet_enable cta_policy nvls_ctas"
 
 
@@ -231,6 +230,11 @@ class ProcessGroupNCCL(ProcessGroupGloo):
         return self._options
 
     @property
+    def timeout(self) -> Any:
+        """As it is now. Left to itself, gloo would give a message the one that the group started with."""
+        return super().options._timeout
+
+    @property
     def supports_coalescing(self) -> bool:
         return True
 
@@ -263,5 +267,5 @@ def hang_up(gloo: Any) -> None:
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         for peer in set(range(gloo.size())) - {gloo.rank()}:
             with contextlib.suppress(RuntimeError):
-                receive = Backend.recv(gloo, [torch.empty(1, device="cpu")], peer, _UNUSED_TAG)  # type: ignore[attr-defined]
+                receive = Backend.recv(gloo, [torch.empty(1, device="cpu")], peer, UNUSED_TAG)  # type: ignore[attr-defined]
                 receive.wait(timedelta(milliseconds=1))

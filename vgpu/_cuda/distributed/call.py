@@ -11,9 +11,11 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false, suggest_m
 
 from vgpu._cuda.distributed.backend import ProcessGroupNCCL
 from vgpu._cuda.distributed.lanes import Job, Lane
+from vgpu._cuda.distributed.links import COLLECTIVES_TAG
 from vgpu._cuda.distributed.reductions import Reduction
 
 _Gloo: Any = c10d.Backend  # its methods, which ProcessGroupNCCL overrides
+_SMALL = 1 << 20  # bytes of all ranks together, up to which one round of messages beats gloo's ring
 _UNSUPPORTED_DTYPES = {torch.int16: "Short", torch.uint16: "UInt16"}
 
 
@@ -78,15 +80,29 @@ class Call:
         """Gloo's own takes parts of one size only, and gathers them in a copy."""
         if parts[self.rank].data_ptr() != own.data_ptr():
             parts[self.rank].copy_(own)
-        for root, part in enumerate(parts):
-            self.broadcast(part, root)
+        if self._gloo is not self.backend:  # the wrapper that compares the ranks' calls sees only collectives
+            for root, part in enumerate(parts):
+                self.broadcast(part, root)
+            return
+        peers = [peer for peer in range(self.size) if peer != self.rank]
+        works = [_Gloo.recv(self._gloo, [parts[peer]], peer, COLLECTIVES_TAG) for peer in peers if parts[peer].numel()]
+        works += [_Gloo.send(self._gloo, [own], peer, COLLECTIVES_TAG) for peer in peers if own.numel()]
+        timeout = timedelta(milliseconds=self._milliseconds) if self._milliseconds >= 0 else self.backend.timeout
+        for work in works:
+            work.wait(timeout)
 
     def all_reduce(self, data: torch.Tensor, reduction: Reduction) -> None:
-        if data.numel():
-            values = reduction.contribution(data, may_overwrite=True)
+        if not data.numel():
+            return
+        values = reduction.contribution(data, may_overwrite=True)
+        if values.nbytes * self.size <= _SMALL and self._gloo is self.backend:
+            parts = [values if rank == self.rank else torch.empty_like(values) for rank in range(self.size)]
+            self.all_gather(parts, values)
+            values = reduction.combine(parts)
+        else:
             options = _options(c10d.AllreduceOptions, self._milliseconds, None, reduction)
             _Gloo.allreduce(self._gloo, [values], options).wait()
-            reduction.deliver(values, data)
+        reduction.deliver(values, data)
 
     def reduce(self, target: torch.Tensor, source: torch.Tensor, root: int, reduction: Reduction) -> None:
         if source.numel():

@@ -76,7 +76,7 @@ def _split_group(
     if group.rank() not in ranks:
         return None
     rank, size = ranks.index(group.rank()), len(ranks)
-    name, timeout = group_name or f"{group.group_name}:split:{ranks}", timeout or backends[group].options._timeout
+    name, timeout = group_name or f"{group.group_name}:split:{ranks}", timeout or backends[group].timeout
     store = PrefixStore(f"{name}/", group.get_group_store())
     options = opts if isinstance(opts, ProcessGroupNCCL.Options) else ProcessGroupNCCL.Options()
     options._timeout, options.group_name = timeout, name

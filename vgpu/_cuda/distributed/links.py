@@ -7,12 +7,13 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
-from torch._C._distributed_c10d import Backend, ProcessGroupGloo, Work
+from torch._C._distributed_c10d import Backend, Work
 
 from vgpu._cuda.distributed.lanes import GRACE_SECONDS, Job, Lane
 
 _Gloo: Any = Backend  # its methods, which ProcessGroupNCCL overrides
-_TAG = 0  # NCCL has none: it matches messages by their order
+# NCCL has no tags: it matches messages by their order. These keep apart the uses of gloo's connections.
+_TAG, COLLECTIVES_TAG, UNUSED_TAG = range(3)
 _SLOTS = 8  # of NCCL's buffer for a connection
 _DEADLOCK = (
     "Two ranks that both receive first wait for each other, and so may two that both send first: "
@@ -38,7 +39,7 @@ class Link:
         if self._peer == gloo.rank():  # gloo has no connection for that
             _copy_to_self(transfers)
             return self._peer
-        awaited, timeout = [], _timeout_of(gloo)
+        awaited, timeout = [], gloo.timeout
         for is_send, data in transfers:
             slots = max(-(-data.nbytes // self._slot_bytes), 1)
             if is_send and self._is_connected and slots <= _SLOTS:
@@ -59,18 +60,13 @@ class Link:
         if not self._buffered or not self.lane.drain(GRACE_SECONDS):
             return True
         job = Job("SEND")
-        job.begin(lambda: self._wait_for_buffer(0, _timeout_of(gloo)))
+        job.begin(lambda: self._wait_for_buffer(0, gloo.timeout))
         self.lane.submit(job)
         return self.lane.drain(seconds)
 
     def _wait_for_buffer(self, slots_in_use: int, timeout: timedelta) -> None:
         while sum(slots for _, slots in self._buffered) > slots_in_use:
             self._buffered.popleft()[0].wait(timeout)
-
-
-def _timeout_of(gloo: Any) -> Any:
-    """Left to itself, gloo would give a message the timeout that the group had at its start."""
-    return ProcessGroupGloo.options.fget(gloo)._timeout  # type: ignore[attr-defined]
 
 
 def _copy_to_self(transfers: Sequence[Transfer]) -> None:

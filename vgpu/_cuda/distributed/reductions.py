@@ -1,6 +1,7 @@
 """NCCL's reductions in terms of gloo's, which lacks some of its operators and dtypes."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from vgpu._cuda.distributed.lanes import native
 
 _Kind: Any = ReduceOp.RedOpType
 _BITWISE = (_Kind.BAND, _Kind.BOR, _Kind.BXOR)
+_OPERATORS = {_Kind.SUM: torch.add, _Kind.PRODUCT: torch.mul, _Kind.MIN: torch.minimum, _Kind.MAX: torch.maximum}
 _SIGNED = {torch.uint32: torch.int32, torch.uint64: torch.int64}
 _HOPPER_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -35,9 +37,10 @@ class Reduction:
         if dtype in _SIGNED and self._kind not in (_Kind.SUM, _Kind.PRODUCT):  # the others depend on the sign
             raise NotImplementedError(f"vgpu does not support ReduceOp.{self._kind.name} on {dtype}")
         self._averages, self._scales = self._kind == _Kind.AVG, self._kind == _Kind.PREMUL_SUM
-        self.gloos = ReduceOp(_Kind.SUM if self._averages or self._scales else self._kind)
-        if dtype == torch.bool and self._kind == _Kind.SUM:
-            self.gloos = ReduceOp(_Kind.MAX)  # a sum of bytes could wrap round to False
+        kind = _Kind.SUM if self._averages or self._scales else self._kind
+        if dtype == torch.bool and kind == _Kind.SUM:
+            kind = _Kind.MAX  # a sum of bytes could wrap round to False
+        self.gloos, self._operator = ReduceOp(kind), _OPERATORS[kind]
         self._carrier = torch.uint8 if dtype == torch.bool else _SIGNED.get(dtype, self._dtype)
 
     def contribution(self, data: torch.Tensor, *, may_overwrite: bool) -> torch.Tensor:
@@ -50,6 +53,12 @@ class Reduction:
         if self._averages and values.is_floating_point():
             return values.div_(self._ranks)  # first, so that a sum of halves does not overflow
         return values.mul_(self._factor) if self._scales else values
+
+    def combine(self, contributions: Sequence[torch.Tensor]) -> torch.Tensor:
+        """In their order, so that every rank rounds alike. It overwrites the first."""
+        for other in contributions[1:]:
+            self._operator(contributions[0], other, out=contributions[0])
+        return contributions[0]
 
     def deliver(self, combined: torch.Tensor, data: torch.Tensor) -> None:
         if self._averages and not combined.is_floating_point():
