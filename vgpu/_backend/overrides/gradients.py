@@ -68,7 +68,7 @@ def _unreached(operands: list[torch.Tensor], outputs: list[torch.Tensor]) -> lis
         if (edge := waiting.pop()) not in seen:
             seen.add(edge)
             if isinstance(edge, tuple) and edge[0] is not None and edge not in ends:
-                is_leaf = isinstance(edge[0], torch._C._functions.AccumulateGrad)
+                is_leaf = isinstance(edge[0], torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
                 waiting += [id(edge[0].variable)] if is_leaf else edge[0].next_functions
     return [tensor for tensor, end in zip(operands, ends, strict=True) if end not in seen]
 

@@ -78,8 +78,9 @@ def as_result(op: OpOverload, result: Any, args: Any, kwargs: Any, built_in_resu
 
 
 def _share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
-    has_storage = torch._C._has_storage
-    return first is second or (has_storage(first) and has_storage(second) and torch._C._is_alias_of(first, second))
+    if not (torch._C._has_storage(first) and torch._C._has_storage(second)):
+        return first is second
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
 
 
 def _store(target: torch.Tensor, value: Any, *, may_resize: bool) -> None:

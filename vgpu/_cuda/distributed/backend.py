@@ -40,6 +40,7 @@ def _through_dispatcher(name: str) -> Callable[..., Work]:
 
     def method(self: "ProcessGroupNCCL", *args: Any, **kwargs: Any) -> Any:
         group = ProcessGroup(self.store, self.rank(), self.size())
+        group.bound_device_id = self.bound_device_id  # registering passes it back, from torch 2.14 on
         group._register_backend(torch.device("cuda"), ProcessGroup.BackendType.NCCL, self)
         group._set_default_backend(ProcessGroup.BackendType.NCCL)
         return getattr(group, name)(*args, **kwargs)

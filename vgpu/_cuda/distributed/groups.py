@@ -86,7 +86,7 @@ def _split_group(
         backend: ProcessGroupGloo
         if kind == "cuda":
             backend_type, backend = ProcessGroup.BackendType.NCCL, ProcessGroupNCCL(own_store, rank, size, options)
-            backend.bound_device_id = backends[group].bound_device_id
+            child.bound_device_id = backend.bound_device_id = group.bound_device_id
         else:
             backend_type = ProcessGroup.BackendType.GLOO
             backend = ProcessGroupGloo(unused_part(own_store, rank, size), rank, size, timeout)

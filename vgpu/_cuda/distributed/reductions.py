@@ -1,7 +1,7 @@
 """NCCL's reductions in terms of gloo's, which lacks some of its operators and dtypes."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,12 @@ from vgpu._cuda.distributed.lanes import native
 
 _Kind: Any = ReduceOp.RedOpType
 _BITWISE = (_Kind.BAND, _Kind.BOR, _Kind.BXOR)
-_OPERATORS = {_Kind.SUM: torch.add, _Kind.PRODUCT: torch.mul, _Kind.MIN: torch.minimum, _Kind.MAX: torch.maximum}
+_OPERATORS: dict[Any, Callable[..., torch.Tensor]] = {
+    _Kind.SUM: torch.add,
+    _Kind.PRODUCT: torch.mul,
+    _Kind.MIN: torch.minimum,
+    _Kind.MAX: torch.maximum,
+}
 _SIGNED = {torch.uint32: torch.int32, torch.uint64: torch.int64}
 _HOPPER_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
