@@ -197,10 +197,8 @@ def check_point_to_point():
     equal(torch.cat([first, second, own]), torch.cat([of(PREVIOUS, MiB), of(PREVIOUS, 3) + 1, of(RANK, 2)]))
 
 
-def check_small_sends_are_buffered_once_connected():
+def check_small_sends_are_buffered():
     group, store = dist.new_group(), dist.group.WORLD.get_group_store()
-    ring = [dist.P2POp(dist.isend, mine(1), NEXT, group), dist.P2POp(dist.irecv, zeros(1), PREVIOUS, group)]
-    dist.batch_isend_irecv(ring)[0].wait()
     sent, received = mine(3), [zeros(3) for _ in range(8)]
     for _ in received:
         dist.send(sent, NEXT, group)
@@ -229,25 +227,24 @@ def check_blocking_calls_in_a_batch():
     equal(received, of(PREVIOUS, 2))
 
 
-def check_transfers_that_wait_for_each_other_time_out():
-    """Both receive first, both send first with no connection, and both send more than the buffer holds."""
-    for first, second, connected in [
-        (dist.irecv, dist.isend, 1),
-        (dist.isend, dist.irecv, 0),
-        (dist.isend, dist.irecv, 1),
-    ]:
-        group, peer = dist.new_group([0, 1]), 1 - RANK
-        if connected and RANK != 2:
-            dist.batch_isend_irecv([dist.P2POp(call, zeros(1), peer, group) for call in (first, second)])[0].wait()
+def check_async_transfers_in_either_order():
+    group = dist.new_group([0, 1])
+    for order in ([0, 1], [1, 0]) if RANK != 2 else ():
+        calls = [(dist.isend, mine(MiB + 1)), (dist.irecv, received := zeros(MiB + 1))]
+        for work in [call(tensor, 1 - RANK, group) for call, tensor in (calls[i] for i in order)]:
+            work.wait()
+        equal(received, of(1 - RANK, MiB + 1))
+
+
+def check_blocking_transfers_that_wait_for_each_other_time_out():
+    for call in (dist.recv, dist.send):
+        group = dist.new_group([0, 1])
         dist.barrier()
-        if RANK == 2:
-            continue
-        size = MiB + 1 if connected and first is dist.isend else 1
-        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.1), group)
-        with pytest.raises(dist.DistBackendError, match="a rank exited, failed or timed out"):
-            for work in [call(zeros(size), peer, group) for call in (first, second)]:
-                work.wait()
-        dist.destroy_process_group(group)
+        if RANK != 2:
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.1), group)
+            with pytest.raises(dist.DistBackendError, match="a rank exited, failed or timed out"):
+                call(zeros(MiB + 1), 1 - RANK, group)
+            dist.destroy_process_group(group)
 
 
 def check_async_calls_do_not_wait_and_outlive_eviction():

@@ -52,7 +52,7 @@ class _Batch(NamedTuple):
     """The calls that are being coalesced."""
 
     collectives: list[Job]  # have started
-    transfers: dict[int, list[Transfer]]  # by peer, and start at the batch's end
+    transfers: dict[tuple[int, bool], list[Transfer]]  # by peer and whether they send; start at the batch's end
 
 
 class ProcessGroupNCCL(ProcessGroupGloo):
@@ -171,22 +171,23 @@ class ProcessGroupNCCL(ProcessGroupGloo):
         if self.batch is None:
             raise RuntimeError("no calls are being coalesced")
         (jobs, transfers), self.batch = self.batch, None
-        jobs += [self._start_transfers(peer, transfers[peer]) for peer in transfers]
+        jobs += [self._start_transfers(*route, transfers[route]) for route in transfers]
         whole = Job("COALESCED")
         whole.begin(partial(_wait_for_all, [job.work for job in jobs]))
         Lane().submit(whole)
         return whole.work
 
-    def _start_transfers(self, peer: int, transfers: list[Transfer]) -> Job:
+    def _start_transfers(self, peer: int, is_send: bool, transfers: list[Transfer]) -> Job:
         job, link = Job("COALESCED"), self.link(peer)
         job.aliases += [transfer.data for transfer in transfers]
         job.begin(partial(self.talk, partial(link.exchange, self, transfers)))
-        link.lane.submit(job)
+        link.lane_for(is_send).submit(job)
         return job
 
     def drain(self, seconds: float | None = None) -> bool:
         """Waits for the calls under way, and returns whether they have ended."""
-        lanes = [self.collectives, *(link.lane for link in list(self._links.values()))]
+        links = list(self._links.values())
+        lanes = [self.collectives, *(link.sends for link in links), *(link.receives for link in links)]
         return all(lane.drain(seconds) for lane in lanes)
 
     def flush(self, seconds: float | None = None) -> bool:

@@ -241,7 +241,8 @@ def _transfer(is_send: bool, call: Call, tensors: _Tensors, peer: int, *_: Any) 
     transfer = Transfer(is_send, call.message(_only(tensors), writable=not is_send))
     if call.backend.batch is not None:
         call.backend.claim(tensors[0].device.index)
-        call.backend.batch.transfers.setdefault(peer, []).append(transfer)
+        route = peer, is_send or peer == call.rank  # a copy to this rank needs both of its ends
+        call.backend.batch.transfers.setdefault(route, []).append(transfer)
         call.job.aliases.clear()  # the batch unpins it
         call.lane = None
         return lambda: peer
@@ -251,7 +252,7 @@ def _transfer(is_send: bool, call: Call, tensors: _Tensors, peer: int, *_: Any) 
             "put both in one batch_isend_irecv"
         )
     link = call.backend.link(peer)
-    call.lane = link.lane
+    call.lane = link.lane_for(is_send)
     return lambda: link.exchange(call.backend, [transfer])
 
 
