@@ -76,6 +76,19 @@ def test_reductions_take_the_recorded_scratch():
     assert peak_of(flat.sum) == 4 + 256 + 4
 
 
+def scratch_that_does_not_fit():
+    rows = torch.empty(32, 256, 768, device="cuda")
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((memory_reserved() + 4 * MiB) / torch.cuda.mem_get_info()[1])
+    for _ in range(2):
+        with pytest.raises(torch.OutOfMemoryError, match=r"Tried to allocate 48\.00 MiB"):
+            rows.sum((0, 1))
+
+
+def test_scratch_that_does_not_fit_is_refused_every_time():
+    run_fresh(scratch_that_does_not_fit)
+
+
 def test_the_cards_temporaries_count_and_the_cpus_do_not():
     x, half = torch.ones(1, 16, 64, 64, device="cuda"), torch.ones(256, 256, device="cuda", dtype=torch.half)
     weight = torch.ones(16, 16, 3, 3, device="cuda")

@@ -9,15 +9,15 @@ from vgpu._backend.routes import schema_of
 from vgpu._cuda import kernels, rules, scratch
 from vgpu._cuda.call import Call
 
-LISTENERS: dict[str, Callable[[Call], None]] = {"check": rules.check, "book_scratch": scratch.book}
+LISTENERS: dict[str, Callable[[Call], list[int] | None]] = {"check": rules.check, "size_scratch": scratch.sizes}
 
 _library = torch.library.Library("_vgpu", "IMPL")
 
 
-def _tell(what: str, name: str, overload: str, values: list[Any]) -> None:
+def _tell(what: str, name: str, overload: str, values: list[Any]) -> list[int] | None:
     op = name.removeprefix("aten::") + (f".{overload}" if overload else "")
     with torch._C.DisableTorchFunction():
-        LISTENERS[what](Call(op, schema_of(op), values))
+        return LISTENERS[what](Call(op, schema_of(op), values))
 
 
 def install() -> None:

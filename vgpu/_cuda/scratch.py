@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-import vram
 from vgpu._cuda import cards
 from vgpu._cuda.call import Call
 from vgpu.bridge._recipe import Scratch
@@ -35,15 +34,9 @@ def _takes(when: Scratch, *names: str) -> Callable[[_Sizes], _Sizes]:
     return add
 
 
-def book(call: Call) -> None:
-    index = torch.cuda.current_device()
-    stream = torch._C._cuda_getCurrentRawStream(index)
-    try:
-        entries = [cards.ledgers[index].book(size, stream) for size in TABLE[call.name].sizes(call) if size]
-    except vram.OutOfMemoryError as error:
-        raise torch.OutOfMemoryError(str(error)) from None
-    for entry in reversed(entries):
-        entry.refund()
+def sizes(call: Call) -> list[int]:
+    """The bridge remembers the answer, so it must follow from shapes, strides, dtypes and plain arguments alone."""
+    return [size for size in TABLE[call.name].sizes(call) if size]
 
 
 def _divide_up(number: int, divisor: int) -> int:

@@ -22,7 +22,7 @@ VRAM_HEADER = Path(vram.__file__).parent / "vram.h"
 # The first has the path of every op, so that the compiler can inline along it. They take about as long.
 UNITS = (
     "devices memory scratch aliases arithmetic host_call kernel card rules widen shapes layouts forecast".split(),
-    "guard generator card_generator pinned hooks native autocast collectives views exports".split(),
+    "guard generator card_generator pinned hooks native autocast collectives temporaries views exports".split(),
 )
 COMPILE_FLAGS = (
     "-std=c++20",

@@ -10,6 +10,7 @@
 #include "host_call.h"
 #include "rules.h"
 #include "shapes.h"
+#include "temporaries.h"
 #include "values.h"
 #include "widen.h"
 
@@ -126,7 +127,7 @@ void run_on_host(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) 
     run_sparingly(op, plan, stack, [&](bool may_give_up) { compute(op, plan, scope, method, stack, may_give_up); });
   }
   if (plan.recipe.uses_blas) book_blas_workspace(scope.state().device);
-  if (!for_scratch.empty()) tell_python("book_scratch", op, for_scratch);
+  if (!for_scratch.empty()) book_scratch(op, for_scratch, scope.state().device);
 }
 
 void run_on_device(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {

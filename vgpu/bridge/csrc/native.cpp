@@ -130,7 +130,7 @@ void register_native_kernels() {
       .impl("_reshape_alias", TORCH_FN(at::native::_reshape_alias));
   if (is_cuda()) {
     static auto& own_ops = *new torch::Library(torch::Library::DEF, "_vgpu", std::nullopt, __FILE__, __LINE__);
-    own_ops.def("tell(str what, str name, str overload, Any[] arguments) -> ()");
+    own_ops.def("tell(str what, str name, str overload, Any[] arguments) -> int[]?");
     own_ops.def("resize_storage(Storage storage, int nbytes) -> ()", TORCH_FN(resize_bytes));
     return at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(&choose_card_attention);
   }

@@ -36,31 +36,13 @@ void Survey::check(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arg
   if (scalars_ && !misplaced_) *plan_.allowed_scalars = scalars_;
 }
 
-bool may_take_scratch(const Plan& plan, const at::Tensor& operand) {
-  // What small operands need is a few blocks of 512 bytes, and not worth a call to Python.
-  constexpr size_t kSmall = 16 << 10;
-  const Scratch when = plan.recipe.scratch;
-  if (when == Scratch::never || !operand.defined() || !operand.is_cuda()) return false;
-  if (!operand.key_set().has(c10::DispatchKey::Dense) || operand.nbytes() < kSmall) return false;
-  if (when == Scratch::unless_dense) return !operand.is_non_overlapping_and_dense();
-  return when == Scratch::always || !operand.is_contiguous();
-}
-
-bool may_take_scratch(const Plan& plan, c10::ArrayRef<c10::IValue> arguments) {
-  if (plan.recipe.scratch == Scratch::never) return false;
-  bool may = false;
-  for (const c10::IValue& argument : arguments) {
-    for_each_tensor(argument, [&](const at::Tensor& operand) { may |= may_take_scratch(plan, operand); });
-  }
-  return may;
-}
-
-void tell_python(const char* what, const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
+c10::IValue tell_python(const char* what, const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
   static const c10::OperatorHandle tell = c10::Dispatcher::singleton().findSchemaOrThrow("_vgpu::tell", "");
   c10::impl::GenericList list(c10::AnyType::get());
   for (const c10::IValue& argument : arguments) list.push_back(argument);
   torch::jit::Stack stack{what, op.operator_name().name, op.operator_name().overload_name, std::move(list)};
   tell.redispatchBoxed(kStandInKeys, &stack);
+  return std::move(stack.back());
 }
 
 }  // namespace vgpu

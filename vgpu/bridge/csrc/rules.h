@@ -9,13 +9,8 @@ namespace vgpu {
 
 inline std::atomic<bool> sync_debugging;
 
-// Calls one of the listeners in vgpu/_cuda/listeners.py.
-void tell_python(const char* what, const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
-
-// Whether a card's kernel may take temporaries, which vgpu/_cuda/scratch.py books once the results exist.
-bool may_take_scratch(const Plan& plan, c10::ArrayRef<c10::IValue> arguments);
-bool may_take_scratch(const Plan& plan, const at::Tensor& operand);
-inline bool may_take_scratch(const Plan&, const c10::Scalar&) { return false; }
+// Calls one of the listeners in vgpu/_cuda/listeners.py, and returns its answer.
+c10::IValue tell_python(const char* what, const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
 
 enum class Method { planned, widened, stand_in };
 

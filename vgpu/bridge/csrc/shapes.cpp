@@ -63,27 +63,6 @@ struct Outcome {
   Stack arguments, results;
 };
 
-// All that the shapes of an op's results can depend on. Layers repeat, so most calls have been seen before.
-void describe(const c10::IValue& value, std::string& text) {
-  const auto add = [&](const auto&... parts) {
-    (text.append(reinterpret_cast<const char*>(&parts), sizeof parts), ...);
-  };
-  if (value.isTensor() && value.toTensor().defined()) {
-    const at::Tensor& tensor = value.toTensor();
-    add('t', tensor.scalar_type(), tensor.is_cpu(), tensor.unsafeGetTensorImpl()->is_wrapped_number(), tensor.dim());
-    for (int64_t dim = 0; dim < tensor.dim(); ++dim) add(tensor.size(dim), tensor.stride(dim));
-  } else if (value.isList()) {
-    add('l', value.toListRef().size());
-    for (const c10::IValue& item : value.toListRef()) describe(item, text);
-  } else if (value.isInt() || value.isBool()) {
-    add('i', value.isBool(), value.isInt() ? value.toInt() : value.toBool());
-  } else if (value.isDouble()) {
-    add('d', value.toDouble());
-  } else {
-    text += value.isString() || value.isComplexDouble() ? c10::str(value) : value.tagKind();
-  }
-}
-
 Outcome run_on_meta(const c10::OperatorHandle& op, const Plan& plan, Arguments arguments, bool by_values) {
   const auto convert = [&](const at::Tensor& tensor) {
     if (tensor.is_cpu() && (by_values || tensor.unsafeGetTensorImpl()->is_wrapped_number())) return tensor;
