@@ -1,7 +1,8 @@
 """Which fused attention kernel a card would pick, after torch's sdp_utils.cpp."""
 
+import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +12,15 @@ from vgpu._cuda import cards
 
 _MATH, _FLASH, _EFFICIENT, _CUDNN = range(4)
 _DEFAULT_ORDER = [_FLASH, _EFFICIENT, _MATH, _CUDNN]
-_HALVES = {torch.float16: "Half", torch.bfloat16: "BFloat16"}
+_NAMES = {torch.float32: "Float", torch.float16: "Half", torch.bfloat16: "BFloat16"}
 
 _capability = cards.profile.capability
+_is_ampere_or_later = _capability >= (8, 0)
+_prefers_cudnn = _capability[0] in (9, 10)
 _efficient_groups_heads = torch.__version__ >= "2.14"
+
+_HALVES = (torch.float16, torch.bfloat16)
+_EFFICIENT_DTYPES = (torch.float32, *_HALVES) if _is_ampere_or_later else (torch.float32, torch.float16)
 
 
 class _Operands(NamedTuple):
@@ -27,89 +33,105 @@ class _Operands(NamedTuple):
     enable_gqa: bool
 
 
-# Each of these yields the reasons why a kernel cannot be used. Only the first is ever asked for.
+# Each of these returns the first reason why a kernel cannot be used, if there is one. They run at every call of
+# attention, so they ask a tensor for as little as they can.
 
 
-def _shared(p: _Operands, dtypes: dict[torch.dtype, str], groups_heads: bool, any_stride: bool) -> Iterator[str]:
-    query, key, value = p[:3]
-    if not query.dim() == key.dim() == value.dim() == 4:
-        yield (
-            f"All fused kernels requires query, key and value to be 4 dimensional, but got Query dim: {query.dim()}, "
-            f"Key dim: {key.dim()}, Value dim: {value.dim()} instead."
+@functools.cache
+def _wrong_dtype(dtypes: tuple[torch.dtype, ...], found: torch.dtype) -> str:
+    names = ", ".join(_NAMES[dtype] for dtype in dtypes)
+    return f"Expected query, key and value to all be of dtype: {{{names}}}. Got {found}."
+
+
+def _shared(p: _Operands, dtypes: tuple[torch.dtype, ...], groups_heads: bool, any_stride: bool) -> str | None:
+    query, key, value, mask = p[:4]
+    if not query.ndim == key.ndim == value.ndim == 4:
+        return (
+            f"All fused kernels requires query, key and value to be 4 dimensional, but got Query dim: {query.ndim}, "
+            f"Key dim: {key.ndim}, Value dim: {value.ndim} instead."
         )
-    if query.dtype not in dtypes or not query.dtype == key.dtype == value.dtype:
-        yield f"Expected query, key and value to all be of dtype: {{{', '.join(dtypes.values())}}}. Got {query.dtype}."
-    if any(tensor.is_nested for tensor in p[:3]):
-        if any(tensor.layout == torch.strided for tensor in p[:3]):
-            yield "vgpu's fused kernels take nested tensors of the jagged layout only."
-        return
-    if not query.size(0) == key.size(0) == value.size(0):
-        yield "For dense inputs, both fused kernels require query, key and value to have the same batch_size."
-    if key.size(1) != value.size(1) or (query.size(1) != key.size(1) and not (p.enable_gqa and groups_heads)):
-        yield "For dense input, both fused kernels require query, key and value to have the same num_heads."
-    if key.size(1) and query.size(1) % key.size(1):
-        yield "The number of heads in key/value must divide number of heads in query."
-    if query.size(2) == 0 or key.size(2) == 0:
-        yield "All fused kernels do not support zero seq_len_q or seq_len_kv."
-    strided = [*(() if any_stride and query.size(3) == 1 else p[:3]), *([] if p.attn_mask is None else [p.attn_mask])]
-    if any(tensor.dim() and tensor.stride(-1) != 1 for tensor in strided):
-        yield "All fused kernels require the last dimension of the input to have stride 1."
+    if (dtype := query.dtype) not in dtypes or not dtype == key.dtype == value.dtype:
+        return _wrong_dtype(dtypes, dtype)
+    if query.is_nested or key.is_nested or value.is_nested:
+        is_jagged = torch.strided not in (query.layout, key.layout, value.layout)
+        return None if is_jagged else "vgpu's fused kernels take nested tensors of the jagged layout only."
+    batches, heads, length, width = query.shape
+    key_batches, key_heads, key_length, _ = key.shape
+    value_batches, value_heads, _, _ = value.shape
+    if not batches == key_batches == value_batches:
+        return "For dense inputs, both fused kernels require query, key and value to have the same batch_size."
+    if key_heads != value_heads or (heads != key_heads and not (p.enable_gqa and groups_heads)):
+        return "For dense input, both fused kernels require query, key and value to have the same num_heads."
+    if key_heads and heads % key_heads:
+        return "The number of heads in key/value must divide number of heads in query."
+    if length == 0 or key_length == 0:
+        return "All fused kernels do not support zero seq_len_q or seq_len_kv."
+    has_dense_rows = query.stride()[3] == key.stride()[3] == value.stride()[3] == 1 or (any_stride and width == 1)
+    if not has_dense_rows or (mask is not None and mask.ndim and mask.stride()[-1] != 1):
+        return "All fused kernels require the last dimension of the input to have stride 1."
+    return None
 
 
-def _too_old(name: str) -> Iterator[str]:
-    if _capability < (8, 0):
-        yield (
-            f"{name} only supports gpu architectures in the range [sm80, sm121]. Attempting to run on a sm "
-            f"{_capability[0]}.{_capability[1]} gpu."
-        )
+def _too_old(name: str) -> str:
+    return (
+        f"{name} only supports gpu architectures in the range [sm80, sm121]. Attempting to run on a sm "
+        f"{_capability[0]}.{_capability[1]} gpu."
+    )
 
 
-def _against_flash(p: _Operands) -> Iterator[str]:
+def _against_flash(p: _Operands) -> str | None:
     if not torch._C._get_flash_sdp_enabled():
-        yield "Flash attention has been runtime disabled."
+        return "Flash attention has been runtime disabled."
     if p.attn_mask is not None:
-        yield "Flash Attention does not support non-null attn_mask."
-    yield from _too_old("Flash attention")
-    yield from _shared(p, _HALVES, groups_heads=True, any_stride=True)
-    width = p.query.size(-1)
-    if not width == p.key.size(-1) == p.value.size(-1) or width > 256:
-        yield "Flash attention requires q,k,v to have the same last dimension and to be less than or equal to 256."
-    trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in p[:3])
-    if trains and _capability in ((8, 6), (8, 9), (12, 0)) and (192 < width <= 224 or (width > 224 and p.dropout)):
-        yield "Flash attention currently doesn't support training with head_dim above 192 on this architecture."
-    if p.is_causal and not p.query.is_nested and p.query.size(2) != p.key.size(2):
-        yield "Flash attention does not support the is_causal flag when seqlen_q != seqlen_k."
+        return "Flash Attention does not support non-null attn_mask."
+    if not _is_ampere_or_later:
+        return _too_old("Flash attention")
+    if reason := _shared(p, _HALVES, groups_heads=True, any_stride=True):
+        return reason
+    width = p.query.shape[3]
+    if not width == p.key.shape[3] == p.value.shape[3] or width > 256:
+        return "Flash attention requires q,k,v to have the same last dimension and to be less than or equal to 256."
+    is_too_wide = _capability in ((8, 6), (8, 9), (12, 0)) and (192 < width <= 224 or (width > 224 and p.dropout))
+    if is_too_wide and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in p[:3]):
+        return "Flash attention currently doesn't support training with head_dim above 192 on this architecture."
+    if p.is_causal and not p.query.is_nested and p.query.shape[2] != p.key.shape[2]:
+        return "Flash attention does not support the is_causal flag when seqlen_q != seqlen_k."
+    return None
 
 
-def _against_efficient(p: _Operands) -> Iterator[str]:
+def _against_efficient(p: _Operands) -> str | None:
     if not torch._C._get_mem_efficient_sdp_enabled():
-        yield "Memory Efficient attention has been runtime disabled."
-    dtypes = {torch.float32: "Float", **(_HALVES if _capability >= (8, 0) else {torch.float16: "Half"})}
-    yield from _shared(p, dtypes, groups_heads=_efficient_groups_heads, any_stride=False)
-    step = 8 if p.query.itemsize == 2 else 4 if _capability >= (8, 0) else 1
-    widths = [tensor.size(-1) for tensor in p[:3]]
-    if widths[0] != widths[1] or any(width == 0 or width % step for width in widths):
-        yield f"Mem efficient attention requires last dimension of inputs to be divisible by {step}."
+        return "Memory Efficient attention has been runtime disabled."
+    if reason := _shared(p, _EFFICIENT_DTYPES, groups_heads=_efficient_groups_heads, any_stride=False):
+        return reason
+    step = 8 if p.query.dtype in _HALVES else 4 if _is_ampere_or_later else 1
+    width, value_width = p.query.shape[3], p.value.shape[3]
+    if width != p.key.shape[3] or width == 0 or value_width == 0 or width % step or value_width % step:
+        return f"Mem efficient attention requires last dimension of inputs to be divisible by {step}."
+    return None
 
 
-def _against_cudnn(p: _Operands) -> Iterator[str]:
+def _against_cudnn(p: _Operands) -> str | None:
     if not torch._C._get_cudnn_sdp_enabled():
-        yield "cuDNN attention has been runtime disabled."
-    yield from _too_old("cuDNN MHA")
-    if any(tensor.is_nested for tensor in p[:3]):
-        yield "Experimental cuDNN SDPA nested tensor support is not enabled."
-    yield from _shared(p, _HALVES, groups_heads=True, any_stride=True)
+        return "cuDNN attention has been runtime disabled."
+    if not _is_ampere_or_later:
+        return _too_old("cuDNN MHA")
+    if p.query.is_nested or p.key.is_nested or p.value.is_nested:
+        return "Experimental cuDNN SDPA nested tensor support is not enabled."
+    if reason := _shared(p, _HALVES, groups_heads=True, any_stride=True):
+        return reason
     if torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled():
-        yield "cuDNN SDPA is not deterministic."
-    limit = 256 if _capability[0] in (9, 10) else 128
-    if any(tensor.size(-1) > limit or tensor.size(-1) % 8 for tensor in p[:3]):
-        yield f"head_dim should be no more than {limit} and a multiple of 8"
-    if p.key.size(2) == 1:
-        yield "cudnn SDPA does not support key/value sequence length 1."
-    if p.query.size(2) == 1 and p.dropout:
-        yield "cudnn SDPA does not support query sequence length 1 with dropout."
-    if p.attn_mask is not None and (p.attn_mask.requires_grad or p.attn_mask.dim() not in (2, 4)):
-        yield "cuDNN SDPA takes a 2d or 4d attn_mask that needs no gradient."
+        return "cuDNN SDPA is not deterministic."
+    limit = 256 if _prefers_cudnn else 128
+    if any(width > limit or width % 8 for width in (p.query.shape[3], p.key.shape[3], p.value.shape[3])):
+        return f"head_dim should be no more than {limit} and a multiple of 8"
+    if p.key.shape[2] == 1:
+        return "cudnn SDPA does not support key/value sequence length 1."
+    if p.dropout and p.query.shape[2] == 1:
+        return "cudnn SDPA does not support query sequence length 1 with dropout."
+    if p.attn_mask is not None and (p.attn_mask.requires_grad or p.attn_mask.ndim not in (2, 4)):
+        return "cuDNN SDPA takes a 2d or 4d attn_mask that needs no gradient."
+    return None
 
 
 _KERNELS = {
@@ -132,24 +154,24 @@ def choose(
 ) -> int:
     operands = _Operands(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
     order = torch._C._get_sdp_priority_order()
-    if _capability[0] in (9, 10) and order[:4] == _DEFAULT_ORDER:
+    if _prefers_cudnn and order[:4] == _DEFAULT_ORDER:
         order = [_CUDNN, *order]
     for backend in order:
         if backend == _MATH and torch._C._get_math_sdp_enabled():
             return backend
-        if backend in _KERNELS and next(_KERNELS[backend][1](operands), None) is None:
+        if backend in _KERNELS and _KERNELS[backend][1](operands) is None:
             return backend
     for name, against in _KERNELS.values():
         warnings.warn(f"{name} kernel not used because:", stacklevel=2)
-        warnings.warn(next(against(operands), "It is not in the priority order."), stacklevel=2)
+        warnings.warn(against(operands) or "It is not in the priority order.", stacklevel=2)
     raise RuntimeError("No available kernel. Aborting execution.")
 
 
-def _can_use(against: Callable[[_Operands], Iterator[str]]) -> Callable[[Any, bool], bool]:
+def _can_use(against: Callable[[_Operands], str | None]) -> Callable[[Any, bool], bool]:
     def can_use(params: Any, debug: bool) -> bool:
         operands = _Operands(*(getattr(params, name) for name in _Operands._fields))
         on_cards = all(tensor.is_cuda for tensor in operands[:3])
-        reason = next(against(operands), None) if on_cards else "All tensors need to be on cuda device."
+        reason = against(operands) if on_cards else "All tensors need to be on cuda device."
         if reason and debug:
             warnings.warn(reason, stacklevel=3)
         return reason is None

@@ -1,7 +1,7 @@
 """Attention on CPU tensors of shape (batch, heads, length, width), in memory that is linear in the length."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -37,13 +37,13 @@ def draw_seed(dropout: float) -> tuple[int, int]:
 
 
 def _suits_the_cpus_kernel(query: Tensor, key: Tensor, value: Tensor, options: Options) -> bool:
-    plain = not options.dropout and options.first is None and options.last in (None, 0)
-    whole = query.numel() > 0 and key.numel() > 0 and all(t.stride(3) == 1 for t in (query, key, value))
-    return plain and whole and query.size(3) == value.size(3)
+    if options.dropout or options.first is not None or options.last or not (query.numel() and key.numel()):
+        return False
+    return query.stride()[3] == key.stride()[3] == value.stride()[3] == 1 and query.shape[3] == value.shape[3]
 
 
-def _faster(*tensors: Tensor) -> list[Tensor]:
-    return [tensor.float() if tensor.dtype in SLOW_HALVES else tensor for tensor in tensors]
+def _faster(*tensors: Tensor) -> Sequence[Tensor]:
+    return [tensor.float() for tensor in tensors] if tensors[0].dtype in SLOW_HALVES else tensors
 
 
 def _mask_for(query: Tensor, bias: Tensor | None) -> Tensor | None:
@@ -105,10 +105,9 @@ def forward(query: Tensor, key: Tensor, value: Tensor, options: Options) -> tupl
     """The output, in the inputs' dtype or wider, and each row's log-sum-exp. A row that sees nothing gives zeros."""
     if _suits_the_cpus_kernel(query, key, value, options):
         query, key, value = _faster(query, key, value)
-        output, totals = torch._scaled_dot_product_flash_attention_for_cpu(
+        return torch._scaled_dot_product_flash_attention_for_cpu(
             query, key, value, 0.0, options.last == 0, attn_mask=_mask_for(query, options.bias), scale=options.scale
         )
-        return output, totals
     query, key, value = wide(query), _for_each_query_head(query, key), _for_each_query_head(query, value)
     output, totals = query.new_zeros(*query.shape[:3], value.size(3)), query.new_zeros(query.shape[:3])
     for block in _blocks(query, key, options):

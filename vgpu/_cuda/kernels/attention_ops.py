@@ -9,16 +9,32 @@ from vgpu._cuda.kernels import attention
 from vgpu._cuda.kernels.attention import Options
 from vgpu._cuda.kernels.table import kernel
 
+# What a call without dropout returns for its state. The bridge copies a result that something else still holds.
+_ZERO = torch.zeros((), dtype=torch.int64, device="cpu")
+_NO_FLASH_STATE = torch.zeros(2, dtype=torch.uint64, device="cpu")
+_UNUSED = torch.zeros((), dtype=torch.uint64, device="cpu")
+
+
+def _is_laid_out(values: Tensor, order: list[int]) -> bool:
+    """As `values.permute(order).is_contiguous()`, in a third of the time."""
+    sizes, strides, expected = values.shape, values.stride(), 1
+    for dim in reversed(order):
+        if strides[dim] != expected and sizes[dim] != 1:
+            return False
+        expected *= sizes[dim]
+    return True
+
 
 def _laid_out(values: Tensor, dtype: torch.dtype, order: list[int]) -> Tensor:
     """Dense, with its dimensions in memory in that order."""
-    if values.dtype == dtype and values.permute(order).is_contiguous():
+    if values.dtype == dtype and _is_laid_out(values, order):
         return values
     return torch.empty_permuted(values.shape, order, dtype=dtype, device="cpu").copy_(values)
 
 
 def _like(values: Tensor, model: Tensor) -> Tensor:
-    order = sorted(range(3), key=lambda dim: -model.stride()[dim]) if all(model.stride()[:3]) else [0, 1, 2]
+    strides = model.stride()[:3]
+    order = sorted(range(3), key=strides.__getitem__, reverse=True) if all(strides) else [0, 1, 2]
     return _laid_out(values, model.dtype, [*order, 3])
 
 
@@ -28,8 +44,8 @@ def _heads_inside(values: Tensor, model: Tensor) -> Tensor:
 
 def flash_state(like: Tensor, seed: tuple[int, int]) -> tuple[Tensor, Tensor, Tensor]:
     """The state for dropout, an unused result, and an empty debug mask."""
-    state = torch.tensor(seed, device="cpu").view(torch.uint64)
-    return state, like.new_empty((), dtype=torch.uint64), like.new_empty(0)
+    state = torch.tensor(seed, device="cpu").view(torch.uint64) if any(seed) else _NO_FLASH_STATE
+    return state, _UNUSED, like.new_empty(0)
 
 
 def flash_seed(state: Tensor, dropout: float) -> tuple[int, int]:
@@ -37,7 +53,7 @@ def flash_seed(state: Tensor, dropout: float) -> tuple[int, int]:
 
 
 def philox_state(seed: tuple[int, int]) -> list[Tensor]:
-    return [torch.full((), part, dtype=torch.int64, device="cpu") for part in seed]
+    return [torch.full((), part, dtype=torch.int64, device="cpu") if part else _ZERO for part in seed]
 
 
 def philox_seed(seed: Tensor, offset: Tensor, dropout: float) -> tuple[int, int]:
@@ -50,10 +66,10 @@ def refuse_debug_mask(asked: bool) -> None:
 
 
 def padded_totals(totals: Tensor, length: int) -> Tensor:
-    padded = totals.new_zeros(*totals.shape[:2], -(-length // 32) * 32)
-    if length:
-        padded[..., : totals.size(2)] = totals
-    return padded
+    batches, heads, filled = totals.shape
+    if not length:
+        return totals.new_empty((batches, heads, 0))
+    return torch.constant_pad_nd(totals, (0, -(-length // 32) * 32 - filled)).contiguous()
 
 
 @kernel("_scaled_dot_product_flash_attention")
