@@ -52,7 +52,8 @@ CASES = {
         {"dtype": torch.float32},
         lambda: {"attn_mask": torch.randn(1, 4, 150, 150, device="cuda", requires_grad=True)},
     ),
-    "cudnn grouped mask": (CUDNN, {"key_heads": 1}, lambda: {"enable_gqa": True, "attn_mask": bool_mask()[0, 0]}),
+    # Every query sees something: for cuDNN, torch 2.11 turns False into -65504 and not into -inf.
+    "cudnn grouped mask": (CUDNN, {"key_heads": 1}, lambda: {"enable_gqa": True, "attn_mask": bool_mask()[1, 0]}),
 }
 
 
@@ -119,6 +120,32 @@ def test_dropout_uses_one_mask_forward_and_backward(backend, dtype):
 )
 def test_choice(shapes, options, expected):
     assert torch._fused_sdp_choice(*operands(**shapes), **options) == expected.value
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="these rules came with torch 2.14")
+def test_choice_with_one_key_head_an_odd_offset_or_fine_dropout():
+    inputs = operands(key_heads=1)
+    torch.testing.assert_close(attend(FLASH, inputs), attend(MATH, inputs), atol=5e-2, rtol=1e-2)
+    shifted = [tensor[..., 1:9] for tensor in operands(torch.float32)]
+    assert torch._fused_sdp_choice(*shifted) == MATH.value
+    with sdpa_kernel([CUDNN, MATH], set_priority=True):
+        assert [torch._fused_sdp_choice(*inputs, dropout_p=p) for p in (0.25, 0.1)] == [CUDNN.value, MATH.value]
+
+
+@pytest.mark.parametrize("dtype", [torch.half, torch.float32])
+def test_refuses_fewer_values_than_keys(dtype):
+    query, key, value = operands(dtype)
+    with pytest.raises(RuntimeError, match="v must have shape"):
+        F.scaled_dot_product_attention(query, key, value[:, :, :9])
+
+
+def test_results_without_dropout_share_no_memory():
+    def state():
+        return torch._scaled_dot_product_flash_attention(*operands())[6:8]
+
+    for tensor in state():
+        tensor.view(torch.int64).fill_(7)
+    assert not any(tensor.view(torch.int64).any() for tensor in state())
 
 
 @pytest.mark.parametrize(("card", "half", "bfloat16"), [("t4", "EFFICIENT", "MATH"), ("h100", "CUDNN", "CUDNN")])

@@ -227,6 +227,12 @@ def test_half_sampling_and_sparse_products(dtype):
         torch.sparse.mm(ones.to_sparse(), ones)
 
 
+def test_refuses_a_sparse_result_from_a_dense_factor():
+    x = torch.ones(2, 2, device="cuda")
+    with pytest.raises(RuntimeError, match="CUDA sspaddmm is not implemented"):
+        torch.smm(x.to_sparse(), x)
+
+
 @pytest.mark.parametrize("op", [torch.mm, torch.mul])
 def test_refuses_plain_arithmetic_in_float8(op):
     x = torch.ones(2, 2, device="cuda").to(torch.float8_e4m3fn)

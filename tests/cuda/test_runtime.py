@@ -54,6 +54,22 @@ def test_refuses_item_in_sync_debug_mode():
         torch.cuda.set_sync_debug_mode("default")
 
 
+@pytest.mark.parametrize(
+    "call",
+    [torch.linalg.svd, torch.linalg.eigh, torch.histc, torch.Tensor.to_sparse],
+    ids=["svd", "eigh", "histc", "to_sparse"],
+)
+def test_refuses_ops_that_read_a_value_in_sync_debug_mode(call):
+    x = torch.eye(2, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        x.histc(min=0, max=1)
+        with pytest.raises(RuntimeError, match="called a synchronizing CUDA operation"):
+            call(x)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def test_allows_timing_with_events():
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     start.record()

@@ -9,18 +9,17 @@ import torch
 from torch import Tensor
 
 from vgpu._cuda import cards
+from vgpu._cuda.dtypes import HALVES, name_of
 
 _MATH, _FLASH, _EFFICIENT, _CUDNN = range(4)
 _DEFAULT_ORDER = [_FLASH, _EFFICIENT, _MATH, _CUDNN]
-_NAMES = {torch.float32: "Float", torch.float16: "Half", torch.bfloat16: "BFloat16"}
 
 _capability = cards.profile.capability
 _is_ampere_or_later = _capability >= (8, 0)
 _prefers_cudnn = _capability[0] in (9, 10)
-_efficient_groups_heads = torch.__version__ >= "2.14"
+_since_2_14 = torch.__version__ >= "2.14"
 
-_HALVES = (torch.float16, torch.bfloat16)
-_EFFICIENT_DTYPES = (torch.float32, *_HALVES) if _is_ampere_or_later else (torch.float32, torch.float16)
+_EFFICIENT_DTYPES = (torch.float32, *HALVES) if _is_ampere_or_later else (torch.float32, torch.float16)
 
 
 class _Operands(NamedTuple):
@@ -39,7 +38,7 @@ class _Operands(NamedTuple):
 
 @functools.cache
 def _wrong_dtype(dtypes: tuple[torch.dtype, ...], found: torch.dtype) -> str:
-    names = ", ".join(_NAMES[dtype] for dtype in dtypes)
+    names = ", ".join(map(name_of, dtypes))
     return f"Expected query, key and value to all be of dtype: {{{names}}}. Got {found}."
 
 
@@ -60,7 +59,8 @@ def _shared(p: _Operands, dtypes: tuple[torch.dtype, ...], groups_heads: bool, a
     value_batches, value_heads, _, _ = value.shape
     if not batches == key_batches == value_batches:
         return "For dense inputs, both fused kernels require query, key and value to have the same batch_size."
-    if key_heads != value_heads or (heads != key_heads and not (p.enable_gqa and groups_heads)):
+    may_share_heads = (p.enable_gqa and groups_heads) or (_since_2_14 and key_heads == 1 and heads > 0)
+    if key_heads != value_heads or (heads != key_heads and not may_share_heads):
         return "For dense input, both fused kernels require query, key and value to have the same num_heads."
     if key_heads and heads % key_heads:
         return "The number of heads in key/value must divide number of heads in query."
@@ -86,7 +86,7 @@ def _against_flash(p: _Operands) -> str | None:
         return "Flash Attention does not support non-null attn_mask."
     if not _is_ampere_or_later:
         return _too_old("Flash attention")
-    if reason := _shared(p, _HALVES, groups_heads=True, any_stride=True):
+    if reason := _shared(p, HALVES, groups_heads=True, any_stride=True):
         return reason
     width = p.query.shape[3]
     if not width == p.key.shape[3] == p.value.shape[3] or width > 256:
@@ -102,12 +102,18 @@ def _against_flash(p: _Operands) -> str | None:
 def _against_efficient(p: _Operands) -> str | None:
     if not torch._C._get_mem_efficient_sdp_enabled():
         return "Memory Efficient attention has been runtime disabled."
-    if reason := _shared(p, _EFFICIENT_DTYPES, groups_heads=_efficient_groups_heads, any_stride=False):
+    if reason := _shared(p, _EFFICIENT_DTYPES, groups_heads=_since_2_14, any_stride=False):
         return reason
-    step = 8 if p.query.dtype in _HALVES else 4 if _is_ampere_or_later else 1
+    step = 8 if p.query.dtype in HALVES else 4 if _is_ampere_or_later else 1
     width, value_width = p.query.shape[3], p.value.shape[3]
     if width != p.key.shape[3] or width == 0 or value_width == 0 or width % step or value_width % step:
         return f"Mem efficient attention requires last dimension of inputs to be divisible by {step}."
+    checks_offsets = _since_2_14 and _is_ampere_or_later and not p.query.is_nested
+    if checks_offsets and any(tensor.storage_offset() % step for tensor in p[:3]):
+        return (
+            "Mem efficient attention on sm80 or newer requires q, k, and v storage offsets * element_size to be "
+            "aligned to 16 bytes."
+        )
     return None
 
 
@@ -118,10 +124,12 @@ def _against_cudnn(p: _Operands) -> str | None:
         return _too_old("cuDNN MHA")
     if p.query.is_nested or p.key.is_nested or p.value.is_nested:
         return "Experimental cuDNN SDPA nested tensor support is not enabled."
-    if reason := _shared(p, _HALVES, groups_heads=True, any_stride=True):
+    if reason := _shared(p, HALVES, groups_heads=True, any_stride=True):
         return reason
     if torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled():
         return "cuDNN SDPA is not deterministic."
+    if _since_2_14 and p.dropout * 16 % 1:
+        return "cuDNN dropout probability resolution is limited to 1/16."
     limit = 256 if _prefers_cudnn else 128
     if any(width > limit or width % 8 for width in (p.query.shape[3], p.key.shape[3], p.value.shape[3])):
         return f"head_dim should be no more than {limit} and a multiple of 8"

@@ -5,10 +5,7 @@ from typing import Any
 
 import torch
 
-# c10::ScalarType, in order.
-_DTYPES = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool".split()
-DTYPE_NUMBERS = {getattr(torch, name): number for number, name in enumerate(_DTYPES)}
-DTYPE_NUMBERS |= {torch.bfloat16: 15, torch.float8_e5m2: 23, torch.float8_e4m3fn: 24}
+from vgpu._cuda import dtypes
 
 
 class Call:
@@ -26,7 +23,7 @@ class Call:
         return self._values.get(name)
 
     def dtype(self, name: str) -> torch.dtype | None:
-        return next((dtype for dtype, number in DTYPE_NUMBERS.items() if number == self.get(name)), None)
+        return next((dtype for dtype, number in dtypes.NUMBERS.items() if number == self.get(name)), None)
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         for name, value in self._values.items():

@@ -6,7 +6,7 @@ import torch
 
 from vgpu._backend import routes
 from vgpu._cuda import kernels, native_code, native_functions, rules, scratch, widening
-from vgpu._cuda.call import DTYPE_NUMBERS
+from vgpu._cuda.dtypes import NUMBERS
 from vgpu._cuda.rules import availability
 from vgpu.bridge._recipe import Recipe, Route, When
 
@@ -15,7 +15,7 @@ _RNN_OPS = {"mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"}  # a card lacks the
 
 
 def _mask(dtypes: Iterable[torch.dtype]) -> int:
-    return sum(1 << DTYPE_NUMBERS[dtype] for dtype in set(dtypes))
+    return sum(1 << NUMBERS[dtype] for dtype in set(dtypes))
 
 
 def for_cards() -> routes.Routes:
@@ -23,7 +23,8 @@ def for_cards() -> routes.Routes:
     _follow_torchs_table(chosen)
     for op, kernel in kernels.install().items():
         recipe = chosen.setdefault((op, ""), Recipe(Route.HOST))
-        recipe.route = Route.DEVICE if kernel.on_device else Route.HOST
+        if recipe.route != Route.HOST_BY_ENTRY:
+            recipe.route = Route.DEVICE if kernel.on_device else Route.HOST
         recipe.stand_in, recipe.stand_in_dtypes = not kernel.dtypes, _mask(kernel.dtypes)
         recipe.host_results, recipe.checked_when = kernel.host_results, When.NEVER
         availability.unsupported.discard((op, ""))
@@ -31,15 +32,14 @@ def for_cards() -> routes.Routes:
     chosen["mkldnn_rnn_layer", ""].host_results = 0b1000
     chosen["mkldnn_rnn_layer_backward", ""].any_device = routes.positions("mkldnn_rnn_layer_backward", ["workspace"])
     for (op, prefix), recipe in chosen.items():
-        name = op.partition(".")[0]
+        name, is_sparse = op.partition(".")[0], prefix.startswith("Sparse")
         for rule in rules.RULES.get(name, ()) if prefix != "NestedTensor" else ():
             recipe.checked_when |= rule.when
-            recipe.checked_dtypes |= _mask(rule.dtypes)
+            recipe.checked_dtypes |= _mask(rule.dtypes) | _mask(rule.sparse_dtypes if is_sparse else ())
         if not prefix:
             _amend(op, recipe)
-        elif prefix.startswith("Sparse") and name in widening.SPARSE_PRODUCTS:
-            recipe.widened_dtypes = _mask([torch.float16, torch.bfloat16])
-            recipe.checked_dtypes |= recipe.widened_dtypes
+        elif is_sparse:
+            recipe.widened_dtypes = _mask(widening.SPARSE_DTYPES.get(name.removesuffix("_"), ()))
     return chosen
 
 

@@ -8,17 +8,24 @@ from typing import Any
 
 import torch
 
-from vgpu._cuda import attention_choice, native_functions
-from vgpu._cuda.kernels import attention_ops, cells, linalg, norms, others, packed_attention
-from vgpu._cuda.kernels.table import KERNELS, Kernel, kernel
-
-__all__ = ["KEY", "attention_ops", "cells", "install", "linalg", "norms", "others", "packed_attention"]
+from vgpu._cuda import native_functions
+from vgpu._cuda.kernels import (  # noqa: F401 (each adds its kernels to the table)
+    attention_ops,
+    cells,
+    linalg,
+    norms,
+    on_device,
+    optimizers,
+    packed_attention,
+    products,
+    sampling,
+    sums,
+)
+from vgpu._cuda.kernels.table import KERNELS, Kernel
 
 KEY = "PrivateUse3"  # kStandInKeys in the bridge
 
 _library: Any = torch._C._dispatch_library("IMPL", "aten", KEY)
-
-kernel("_fused_sdp_choice", on_device=True)(attention_choice.choose)
 
 
 def install() -> dict[str, Kernel]:

@@ -36,6 +36,15 @@ def draw_seed(dropout: float) -> tuple[int, int]:
     return seed, offset
 
 
+def _check_shapes(query: Tensor, key: Tensor, value: Tensor) -> None:
+    """The CPU's kernel does not, and would read past the end of a tensor."""
+    (batches, heads, _, width), (key_batches, key_heads, length, key_width) = query.shape, key.shape
+    if batches != key_batches or width != key_width or (key_heads and heads % key_heads):
+        raise RuntimeError("k must have shape (batch_size, seqlen_k, num_heads_k, head_size)")
+    if value.shape[:3] != (batches, key_heads, length):
+        raise RuntimeError("v must have shape (batch_size, seqlen_k, num_heads_k, head_size)")
+
+
 def _suits_the_cpus_kernel(query: Tensor, key: Tensor, value: Tensor, options: Options) -> bool:
     if options.dropout or options.first is not None or options.last or not (query.numel() and key.numel()):
         return False
@@ -103,6 +112,7 @@ def _for_each_query_head(query: Tensor, tensor: Tensor) -> Tensor:
 
 def forward(query: Tensor, key: Tensor, value: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     """The output, in the inputs' dtype or wider, and each row's log-sum-exp. A row that sees nothing gives zeros."""
+    _check_shapes(query, key, value)
     if _suits_the_cpus_kernel(query, key, value, options):
         query, key, value = _faster(query, key, value)
         return torch._scaled_dot_product_flash_attention_for_cpu(

@@ -114,7 +114,7 @@ def _efficient(
 ) -> tuple[Tensor, ...]:
     if bias is not None and bias.dtype != query.dtype:
         raise RuntimeError("invalid dtype for bias - should match query's dtype")
-    options = Options(scale, bias, last=0 if is_causal else None, dropout=dropout, seed=attention.draw_seed(dropout))
+    options = Options(scale, bias, None, 0 if is_causal else None, dropout, attention.draw_seed(dropout))
     output, totals = attention.forward(query, key, value, options)
     totals = padded_totals(totals, query.size(2) if for_backward else 0)
     return _heads_inside(output, query), totals, *philox_state(options.seed)
@@ -147,7 +147,7 @@ def _cudnn(
 ) -> tuple[Any, ...]:
     refuse_debug_mask(debug_mask)
     bias = None if bias is None else bias.expand(*query.shape[:3], key.size(2))
-    options = Options(scale, bias, last=0 if is_causal else None, dropout=dropout, seed=attention.draw_seed(dropout))
+    options = Options(scale, bias, None, 0 if is_causal else None, dropout, attention.draw_seed(dropout))
     output, totals = attention.forward(query, key, value, options)
     saved = totals.contiguous().unsqueeze(3) if for_backward else None
     return _like(output, query), saved, None, None, query.size(2), key.size(2), *philox_state(options.seed), None

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vgpu._cuda.dtypes import HALVES, name_of
 from vgpu._cuda.kernels.table import deliver, kernel, wide
-
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 @kernel("_fused_rms_norm")
@@ -40,8 +39,19 @@ def _in_float32(tensors: tuple[Any, ...]) -> list[Any]:
     return [wide(tensor) if isinstance(tensor, Tensor) else tensor for tensor in tensors]
 
 
+def _check_parameters(source: Tensor, weight: Tensor | None, bias: Tensor | None) -> None:
+    """They have the input's dtype, or are both float32 for half-precision input."""
+    given = {name: tensor.dtype for name, tensor in (("weight", weight), ("bias", bias)) if tensor is not None}
+    is_mixed = source.dtype in HALVES and next(iter(given.values()), source.dtype) != source.dtype
+    expected = torch.float32 if is_mixed else source.dtype
+    for name, dtype in given.items():
+        if dtype != expected:
+            raise RuntimeError(f"Expected {name} to have type {name_of(expected)} but got {name_of(dtype)}")
+
+
 def _batch_norm(op: Callable[..., Any], source: Tensor, *arguments: Any) -> Any:
     """A card keeps the statistics of half-precision input in float32. The CPU does if the parameters are float32."""
+    _check_parameters(source, *arguments[:2])
     widened = _in_float32(arguments)
     widened[0] = torch.ones(source.size(1), device="cpu", dtype=torch.float32) if widened[0] is None else widened[0]
     results = op(source, *widened)
@@ -52,8 +62,8 @@ def _batch_norm(op: Callable[..., Any], source: Tensor, *arguments: Any) -> Any:
 
 
 for _name in ("native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"):
-    kernel(_name, dtypes=_HALVES)(partial(_batch_norm, getattr(torch.ops.aten, _name).default))
-kernel("_native_batch_norm_legit.no_stats", dtypes=_HALVES)(
+    kernel(_name, dtypes=HALVES)(partial(_batch_norm, getattr(torch.ops.aten, _name).default))
+kernel("_native_batch_norm_legit.no_stats", dtypes=HALVES)(
     partial(_batch_norm, torch.ops.aten._native_batch_norm_legit.no_stats)
 )
 
@@ -66,7 +76,7 @@ def _batch_norm_backward(op: Callable[..., Any], gradient: Tensor, source: Tenso
 
 
 for _name in ("native_batch_norm_backward", "batch_norm_backward"):
-    kernel(_name, dtypes=_HALVES)(partial(_batch_norm_backward, getattr(torch.ops.aten, _name).default))
+    kernel(_name, dtypes=HALVES)(partial(_batch_norm_backward, getattr(torch.ops.aten, _name).default))
 
 
 def _others(source: Tensor) -> list[int]:

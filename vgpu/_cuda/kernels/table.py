@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from vgpu._cuda.dtypes import HALVES
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -36,7 +38,7 @@ def kernel(
 
 def wide(tensor: torch.Tensor) -> torch.Tensor:
     """In the dtype that a card computes in."""
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+    return tensor.float() if tensor.dtype in HALVES else tensor
 
 
 def deliver(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:

@@ -4,8 +4,8 @@ import torch
 
 from vgpu._cuda import cards
 from vgpu._cuda.call import Call
+from vgpu._cuda.dtypes import name_of
 from vgpu._cuda.rules import placement
-from vgpu._cuda.rules.dtypes import name_of
 from vgpu._cuda.rules.table import rule
 from vgpu.bridge._recipe import When
 
@@ -95,6 +95,11 @@ def _flash_dtypes(call: Call) -> None:
 def _efficient_dtypes(call: Call) -> None:
     if call["query"].dtype == torch.float64:
         raise RuntimeError("cutlassF: no kernel found to launch!")
+
+
+@rule("sspaddmm", when=When.ALWAYS)
+def _sparse_result(call: Call) -> None:
+    raise RuntimeError("NYI: CUDA sspaddmm is not implemented")
 
 
 @rule("median", "nanmedian", when=When.ALWAYS)

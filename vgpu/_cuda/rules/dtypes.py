@@ -3,54 +3,33 @@
 import torch
 
 from vgpu._cuda.call import Call
+from vgpu._cuda.dtypes import HALVES, INTEGERS, name_of
 from vgpu._cuda.rules.table import rule
 
-_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-_HALVES = (torch.float16, torch.bfloat16)
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 # The name of CUDA's kernel in the error, the dtypes, and the ops.
 _LACKING = (
-    ("addmm_cuda", _INTEGERS + _FLOAT8, ("mm", "addmm", "addmm_", "_addmm_activation", "addbmm", "addbmm_")),
+    ("addmm_cuda", INTEGERS + _FLOAT8, ("mm", "addmm", "addmm_", "_addmm_activation", "addbmm", "addbmm_")),
     ("mul_cuda", _FLOAT8, ("mul", "mul_")),
-    ("baddbmm_cuda", _INTEGERS + _FLOAT8, ("bmm", "baddbmm", "baddbmm_")),
-    ("addmv_impl_cuda", _INTEGERS, ("addmv", "addmv_")),
-    ("dot", _INTEGERS, ("dot", "vdot")),
-    ("slow_conv2d_cuda", _INTEGERS, ("convolution", "_convolution", "_slow_conv2d_forward")),
-    ("max_pool2d_with_indices_out_cuda_frame", _INTEGERS, ("max_pool2d_with_indices",)),
-    ("max_pool3d_with_indices_out_frame", _INTEGERS, ("max_pool3d_with_indices",)),
-    ("avg_pool2d_out_cuda_frame", _INTEGERS, ("avg_pool2d",)),
-    ("avg_pool3d_out_cuda", _INTEGERS, ("avg_pool3d",)),
-    ("upsample_bilinear2d_out_frame", _INTEGERS, ("upsample_bilinear2d", "_upsample_bilinear2d_aa")),
-    ("upsample_bicubic2d_out_frame", _INTEGERS, ("upsample_bicubic2d", "_upsample_bicubic2d_aa")),
-    ("igamma_cuda", _HALVES, ("igamma", "igamma_")),
-    ("igammac_cuda", _HALVES, ("igammac", "igammac_")),
-    ("histc", _HALVES, ("histc",)),
-    ("angle_cuda", _HALVES, ("angle",)),
+    ("baddbmm_cuda", INTEGERS + _FLOAT8, ("bmm", "baddbmm", "baddbmm_")),
+    ("addmv_impl_cuda", INTEGERS, ("addmv", "addmv_")),
+    ("dot", INTEGERS, ("dot", "vdot")),
+    ("slow_conv2d_cuda", INTEGERS, ("convolution", "_convolution", "_slow_conv2d_forward")),
+    ("max_pool2d_with_indices_out_cuda_frame", INTEGERS, ("max_pool2d_with_indices",)),
+    ("max_pool3d_with_indices_out_frame", INTEGERS, ("max_pool3d_with_indices",)),
+    ("avg_pool2d_out_cuda_frame", INTEGERS, ("avg_pool2d",)),
+    ("avg_pool3d_out_cuda", INTEGERS, ("avg_pool3d",)),
+    ("upsample_bilinear2d_out_frame", INTEGERS, ("upsample_bilinear2d", "_upsample_bilinear2d_aa")),
+    ("upsample_bicubic2d_out_frame", INTEGERS, ("upsample_bicubic2d", "_upsample_bicubic2d_aa")),
+    ("igamma_cuda", HALVES, ("igamma", "igamma_")),
+    ("igammac_cuda", HALVES, ("igammac", "igammac_")),
+    ("histc", HALVES, ("histc",)),
+    ("angle_cuda", HALVES, ("angle",)),
 )
 
-_NAMES = {
-    torch.uint8: "Byte",
-    torch.int8: "Char",
-    torch.int16: "Short",
-    torch.int32: "Int",
-    torch.int64: "Long",
-    torch.bool: "Bool",
-    torch.float16: "Half",
-    torch.bfloat16: "BFloat16",
-    torch.float32: "Float",
-    torch.float64: "Double",
-    torch.complex32: "ComplexHalf",
-    torch.float8_e4m3fn: "Float8_e4m3fn",
-    torch.float8_e5m2: "Float8_e5m2",
-}
 
-
-def name_of(dtype: torch.dtype) -> str:
-    return _NAMES.get(dtype, str(dtype))
-
-
-def not_implemented(kernel: str, dtype: torch.dtype) -> NotImplementedError:
+def _not_implemented(kernel: str, dtype: torch.dtype) -> NotImplementedError:
     return NotImplementedError(f"\"{kernel}\" not implemented for '{name_of(dtype)}'")
 
 
@@ -61,7 +40,7 @@ def _refuse(kernel: str, dtypes: tuple[torch.dtype, ...], ops: tuple[str, ...]) 
         # Mixed dtypes are promoted, or get the CPU's error. An empty product returns before it picks a kernel.
         found = {tensor.dtype for tensor in operands}
         if len(found) == 1 and (dtype := found.pop()) in dtypes and all(tensor.numel() for tensor in operands):
-            raise not_implemented("addmm_sparse_cuda" if any(t.is_sparse for t in operands) else kernel, dtype)
+            raise _not_implemented("addmm_sparse_cuda" if any(t.is_sparse for t in operands) else kernel, dtype)
 
 
 for _entry in _LACKING:
@@ -71,29 +50,29 @@ for _entry in _LACKING:
 @rule("scatter_reduce", "scatter_reduce_", dtypes=[torch.bool])
 def _scatter_reduce(call: Call) -> None:
     if call["self"].dtype == torch.bool and call["reduce"] in ("prod", "amin", "amax") and call["index"].numel():
-        raise not_implemented("cuda_scatter_gather_base_kernel_func", torch.bool)
+        raise _not_implemented("cuda_scatter_gather_base_kernel_func", torch.bool)
 
 
-@rule("native_dropout_backward", dtypes=_INTEGERS)  # not bool too: every call has a bool mask
+@rule("native_dropout_backward", dtypes=INTEGERS)  # not bool too: every call has a bool mask
 def _dropout_backward(call: Call) -> None:
-    if call["grad_output"].dtype in _INTEGERS:
-        raise not_implemented("masked_scale", call["grad_output"].dtype)
+    if call["grad_output"].dtype in INTEGERS:
+        raise _not_implemented("masked_scale", call["grad_output"].dtype)
 
 
 @rule("_amp_foreach_non_finite_check_and_unscale_", dtypes=[torch.bfloat16])
 def _unscale(call: Call) -> None:
     if any(gradient.dtype == torch.bfloat16 for gradient in call["self"]):
-        raise not_implemented("_amp_foreach_non_finite_check_and_unscale_cuda", torch.bfloat16)
+        raise _not_implemented("_amp_foreach_non_finite_check_and_unscale_cuda", torch.bfloat16)
 
 
 @rule("_embedding_bag_per_sample_weights_backward", dtypes=[torch.bfloat16])
 def _bag_weights_backward(call: Call) -> None:
     if call["grad"].dtype == torch.bfloat16:
-        raise not_implemented("_embedding_bag_per_sample_weights_backward_cuda", torch.bfloat16)
+        raise _not_implemented("_embedding_bag_per_sample_weights_backward_cuda", torch.bfloat16)
 
 
-@rule("mm", "addmm", "addmm_")  # recipes.py sends it sparse half operands only
+@rule("mm", "addmm", "addmm_", sparse_dtypes=HALVES)
 def _coo_product(call: Call) -> None:
     left, right = call["mat1" if "mat1" in call.parameters else "self"], call["mat2"]
-    if left.is_sparse and right.layout == torch.strided and left.dtype == right.dtype in _HALVES and left._nnz():
-        raise not_implemented("addmm_sparse_cuda", left.dtype)
+    if left.is_sparse and right.layout == torch.strided and left.dtype == right.dtype in HALVES and left._nnz():
+        raise _not_implemented("addmm_sparse_cuda", left.dtype)

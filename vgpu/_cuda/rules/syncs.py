@@ -9,13 +9,16 @@ from vgpu._cuda.rules.table import rule
 from vgpu._cuda.runtime.devices import note_sync
 from vgpu.bridge._recipe import When
 
-# The host needs a value, or the size of the result.
+# The host needs a value, a solver's status, or the size of the result.
 _ALWAYS = (
+    "_linalg_eigh",
+    "_linalg_svd",
     "_local_scalar_dense",
     "_unique",
     "_unique2",
     "bincount",
     "equal",
+    "linalg_eig",
     "masked_select",
     "nonzero",
     "unique_consecutive",
@@ -37,13 +40,21 @@ def _reads_indices(call: Call) -> bool:
     return bool(masks) or any(index.is_cpu for index in indices) or (values is not None and values.is_cpu)
 
 
+def _has_value_on_card(call: Call) -> bool:
+    return isinstance(call["value"], torch.Tensor) and call["value"].is_cuda
+
+
+_TO_SPARSE = ("_to_sparse", "_to_sparse_csr", "_to_sparse_csc", "_to_sparse_bsr", "_to_sparse_bsc")
 _SOMETIMES: dict[str, Callable[[Call], bool]] = {
     "copy_": _copies_across,
     "index": _reads_indices,
     "_index_put_impl_": _reads_indices,
     "repeat_interleave": lambda call: call.get("output_size") is None,
-    "fill_": lambda call: isinstance(call["value"], torch.Tensor) and call["value"].is_cuda and call["self"].is_cpu,
-    "masked_fill_": lambda call: isinstance(call["value"], torch.Tensor) and call["value"].is_cuda,
+    "fill_": lambda call: _has_value_on_card(call) and call["self"].is_cpu,
+    "masked_fill_": _has_value_on_card,
+    "index_fill_": _has_value_on_card,
+    "histc": lambda call: call["min"] == call["max"],
+    **dict.fromkeys(_TO_SPARSE, lambda call: call["self"].layout == torch.strided),
 }
 
 

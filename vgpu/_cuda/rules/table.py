@@ -18,15 +18,21 @@ class Rule(NamedTuple):
     check: Check
     when: When
     dtypes: Collection[torch.dtype]
+    sparse_dtypes: Collection[torch.dtype]  # count only in calls with a sparse operand
 
 
 RULES: defaultdict[str, list[Rule]] = defaultdict(list)  # by name, for all overloads
 
 
-def rule(*names: str, when: When = When.NEVER, dtypes: Collection[torch.dtype] = ()) -> Callable[[Check], Check]:
+def rule(
+    *names: str,
+    when: When = When.NEVER,
+    dtypes: Collection[torch.dtype] = (),
+    sparse_dtypes: Collection[torch.dtype] = (),
+) -> Callable[[Check], Check]:
     def add(check: Check) -> Check:
         for name in names:
-            RULES[name].append(Rule(check, when, dtypes))
+            RULES[name].append(Rule(check, when, dtypes, sparse_dtypes))
         return check
 
     return add
