@@ -68,6 +68,25 @@ def test_refuses_cudnn_rnn_double_backward():
         slope.square().sum().backward()
 
 
+def test_refuses_cudnn_rnn_state_that_is_not_contiguous():
+    layer, x, state = nn.LSTM(2, 3).cuda(), torch.ones(4, 5, 2, device="cuda"), torch.ones(1, 1, 3, device="cuda")
+    state = (state.repeat(1, 5, 1), state.expand(1, 5, 3))
+    with pytest.raises(RuntimeError, match="rnn: cx is not contiguous"):
+        layer(x, state)
+    with torch.backends.cudnn.flags(enabled=False):
+        layer(x, state)
+    with torch.autocast("cuda"):
+        layer(x, state)
+
+
+def test_our_kernels_check_dtypes():
+    x = torch.ones(2, 2, device="cuda", dtype=torch.half)
+    with pytest.raises(RuntimeError, match="Expected out tensor to have dtype c10::Half, but got float"):
+        torch._softmax(x, 0, False, out=x.float())
+    with pytest.raises(RuntimeError, match="self dtype must match"):
+        torch.addmm(x.bfloat16(), x, x, out_dtype=torch.float32)
+
+
 def test_allows_autocast_with_cuda_dtype_policy():
     x = torch.ones(2, 2, device="cuda")
     with torch.autocast("cuda"):

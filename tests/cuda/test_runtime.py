@@ -70,6 +70,15 @@ def test_refuses_ops_that_read_a_value_in_sync_debug_mode(call):
         torch.cuda.set_sync_debug_mode("default")
 
 
+def test_nccl_within_one_process():
+    first, second = torch.ones(2, 2, device="cuda:0"), torch.arange(4.0, device="cuda:1")
+    torch.cuda.nccl.all_reduce([first, second])
+    assert first.flatten().tolist() == second.tolist() == [1, 2, 3, 4]
+    for other, message in ((first, "unique devices"), (second[:1], "number of elements"), (second.half(), "dtype")):
+        with pytest.raises(RuntimeError, match=message):
+            torch.cuda.nccl.reduce([first, other])
+
+
 def test_allows_timing_with_events():
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     start.record()

@@ -1,4 +1,4 @@
-"""The device's recurrent layers, with cuDNN's limits on differentiating them."""
+"""The device's recurrent layers, with cuDNN's limits."""
 
 from collections.abc import Callable
 from functools import partial
@@ -68,11 +68,19 @@ def _check_placement(source: Tensor, hidden: list[Tensor], parameters: list[Tens
                 )
 
 
+def _check_contiguous(hidden: list[Tensor]) -> None:
+    for name, tensor in zip(("hx", "cx"), hidden, strict=False):
+        if not tensor.is_contiguous():
+            raise RuntimeError(f"rnn: {name} is not contiguous")
+
+
 def _layers(kernel: Callable[..., Any], is_packed: bool, source: Tensor, *arguments: Any) -> Any:
     hidden, parameters, _, _, _, train = arguments[is_packed:][:6]
     _check_placement(source, tree_leaves(hidden), parameters)
     if not (torch.backends.cudnn.enabled and source.dtype in torch.backends.cudnn.CUDNN_TENSOR_DTYPES):
         return kernel(source, *arguments)
+    if source.numel() and not torch.is_autocast_enabled("cuda"):  # whose casts may make it contiguous
+        _check_contiguous(tree_leaves(hidden))
     outputs = kernel(*tree_map_only(Tensor, partial(_watched, hook=_differentiable_once), (source, *arguments)))
     for output in outputs:
         if not train and output.grad_fn is not None:

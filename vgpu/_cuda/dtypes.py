@@ -24,7 +24,12 @@ _SCALAR_TYPES = {
 }
 
 NUMBERS = {dtype: number for dtype, (number, _) in _SCALAR_TYPES.items()}
+_C_NAMES = {torch.half: "c10::Half", torch.bfloat16: "c10::BFloat16", torch.float: "float", torch.double: "double"}
 
 
 def name_of(dtype: torch.dtype) -> str:
     return _SCALAR_TYPES[dtype][1] if dtype in _SCALAR_TYPES else str(dtype)
+
+
+def c_name_of(dtype: torch.dtype) -> str:
+    return _C_NAMES.get(dtype) or name_of(dtype)

@@ -17,6 +17,8 @@ def _product(function: Callable[..., Tensor], *arguments: Any, out: Tensor | Non
         raise RuntimeError("input dtypes must be the same")
     if dtype not in (left.dtype, wide(left.new_empty(0)).dtype):
         raise RuntimeError("out_dtype must be the same as input dtype or fp32 for fp16/bf16 inputs")
+    if operands[0].dtype not in (left.dtype, dtype):
+        raise RuntimeError(f"self dtype must match either out_dtype or {'mat1' if left.dim() == 2 else 'batch1'} dtype")
     if out is not None and out.dtype != dtype:
         raise RuntimeError("out_dtype must be the same as the dtype of the provided out tensor")
     return deliver(function(*map(wide, operands), **scales).to(dtype), out)

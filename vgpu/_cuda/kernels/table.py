@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from vgpu._cuda.dtypes import HALVES
+from vgpu._cuda.dtypes import HALVES, c_name_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -42,4 +42,9 @@ def wide(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def deliver(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
-    return result if out is None else out.resize_(result.shape).copy_(result)
+    if out is None:
+        return result
+    if out.dtype != result.dtype:
+        expected, found = c_name_of(result.dtype), c_name_of(out.dtype)
+        raise RuntimeError(f"Expected out tensor to have dtype {expected}, but got {found} instead")
+    return out.resize_(result.shape).copy_(result)

@@ -4,12 +4,10 @@ import torch
 
 from vgpu._cuda import cards
 from vgpu._cuda.call import Call
-from vgpu._cuda.dtypes import name_of
+from vgpu._cuda.dtypes import c_name_of, name_of
 from vgpu._cuda.rules import placement
 from vgpu._cuda.rules.table import rule
 from vgpu.bridge._recipe import When
-
-_C_NAMES = {torch.half: "c10::Half", torch.bfloat16: "c10::BFloat16", torch.float: "float", torch.double: "double"}
 
 rule("convolution", "_convolution", when=When.MIXED_FLOATS)(placement.check_convolution_types)
 
@@ -23,8 +21,8 @@ def _factors(call: Call) -> None:
     if left == right or "out_dtype" in call.parameters:
         return
     if call.name == "mm":
-        names = (_C_NAMES.get(dtype, name_of(dtype)) for dtype in (left, right))
-        raise RuntimeError("expected mat1 and mat2 to have the same dtype, but got: {} != {}".format(*names))
+        found = f"{c_name_of(left)} != {c_name_of(right)}"
+        raise RuntimeError(f"expected mat1 and mat2 to have the same dtype, but got: {found}")
     if call.name == "addmm":
         raise RuntimeError(f"mat1 and mat2 must have the same dtype, but got {name_of(left)} and {name_of(right)}")
     raise RuntimeError(f"expected scalar type {name_of(left)} but found {name_of(right)}")

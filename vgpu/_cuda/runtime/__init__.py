@@ -4,12 +4,12 @@ import torch
 import torch.version
 
 from vgpu._cuda import native_code
-from vgpu._cuda.runtime import devices, jiterator, libraries, memory, streams, transfers, unsupported
+from vgpu._cuda.runtime import devices, jiterator, libraries, memory, nccl, streams, transfers, unsupported
 
 
 def install() -> None:
     native_code.note_built_in_kernels()
-    names = {**devices.NAMES, **libraries.NAMES, **memory.NAMES, **streams.NAMES, **transfers.NAMES}
+    names = {**devices.NAMES, **libraries.NAMES, **memory.NAMES, **nccl.NAMES, **streams.NAMES, **transfers.NAMES}
     names["_cuda_jiterator_compile_and_launch_kernel"] = jiterator.launch
     vars(torch._C).update({**unsupported.names(), **names})
     torch.version.cuda = torch.version.cuda or "13.0"

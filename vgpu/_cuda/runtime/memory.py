@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from vgpu._cuda import cards
+from vgpu._cuda.runtime import unsupported
 from vgpu.bridge._library import library
 from vram import _ledger_handles
 
@@ -49,6 +50,11 @@ def _snapshot(options: tuple[int, int, bool] | None) -> dict[str, Any]:
     return _ledger_handles.snapshot(ledgers, include_traces=options is None or options[2])
 
 
+def _enable_caching(enabled: bool) -> None:
+    if not enabled:
+        unsupported.refusal("turning the caching allocator off")()
+
+
 def _raw_alloc(nbytes: int, stream: int) -> int:
     with torch.cuda.stream(torch.cuda.get_stream_from_external(stream)):
         block = torch.empty(nbytes, dtype=torch.uint8, device="cuda")
@@ -89,6 +95,7 @@ NAMES: dict[str, Any] = {
     "_accelerator_setAllocatorSettings": _configure,
     "_cuda_getAllocatorBackend": lambda: "native",
     "_cuda_cudaCachingAllocator_is_enabled": lambda: True,
+    "_cuda_cudaCachingAllocator_enable": _enable_caching,
     "_cuda_cudaCachingAllocator_raw_alloc": _raw_alloc,
     "_cuda_cudaCachingAllocator_raw_delete": _raw_delete,
     "_cuda_emptyCache": _C._accelerator_emptyCache,

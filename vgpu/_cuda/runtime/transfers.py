@@ -72,19 +72,6 @@ def _gather(tensors: _Tensors, dim: int, destination: int | None) -> "torch.Tens
     return _gather_out(tensors, tensors[0].new_empty(shape, device=device), dim)
 
 
-def _reduce(inputs: _Tensors, output: "torch.Tensor", root: int, op: int, *_: object) -> None:
-    combine = (torch.add, torch.mul, torch.maximum, torch.minimum)[op]
-    total = inputs[0].to(output.device)
-    for tensor in inputs[1:]:
-        total = combine(total, tensor.to(output.device))
-    output.copy_(total)
-
-
-def _all_reduce(inputs: _Tensors, outputs: _Tensors, op: int, *_: object) -> None:
-    _reduce(inputs, outputs[0], 0, op)
-    _fill(outputs, [outputs[0]] * len(outputs))
-
-
 NAMES: dict[str, Any] = {
     "_broadcast": _broadcast,
     "_broadcast_out": lambda tensor, out: _fill(out, [tensor] * len(out)),
@@ -93,9 +80,4 @@ NAMES: dict[str, Any] = {
     "_scatter_out": lambda tensor, out, dim, streams: _fill(out, tensor.split([t.size(dim) for t in out], dim)),
     "_gather": _gather,
     "_gather_out": _gather_out,
-    "_nccl_reduce": _reduce,
-    "_nccl_all_reduce": _all_reduce,
-    "_nccl_broadcast": lambda inputs, root, *_: _fill(inputs, [inputs[root]] * len(inputs)) and None,
-    "_nccl_version": lambda: 2 << 32 | 30 << 16 | 7,
-    "_nccl_version_suffix": lambda: b"",
 }

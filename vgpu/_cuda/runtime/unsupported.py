@@ -29,7 +29,6 @@ _FEATURES = {
         "_cuda_customAllocator",
         "_cuda_changeCurrentAllocator",
         "_cuda_getAllocator",
-        "_cuda_cudaCachingAllocator_enable",
     ),
     "out-of-memory observers": ("_cuda_attach_out_of_memory_observer",),
     "memory metadata": ("_cuda_setMemoryMetadata", "_cuda_getMemoryMetadata", "_cuda_allocationTraceback"),
