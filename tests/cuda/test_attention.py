@@ -65,6 +65,28 @@ def test_values_and_gradients(backend, shapes, options):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
 
 
+@pytest.mark.parametrize(
+    "options", [dict, lambda: {"is_causal": True, "scale": 0.3}, lambda: {"attn_mask": bool_mask()}]
+)
+@torch.no_grad()
+def test_float32_inference_takes_memory_for_its_output_only(options):
+    inputs, options = [tensor.contiguous() for tensor in operands(torch.float32)], options()
+    before = torch.cuda.memory_allocated()
+    output = F.scaled_dot_product_attention(*inputs, **options)
+    assert torch.cuda.memory_allocated() - before == output.nbytes and output.transpose(1, 2).is_contiguous()
+    with sdpa_kernel(MATH):
+        torch.testing.assert_close(output, F.scaled_dot_product_attention(*inputs, **options))
+
+
+def test_the_same_call_follows_a_change_of_settings():
+    inputs = operands()
+    for backend, node in ((FLASH, "Flash"), (EFFICIENT, "Efficient"), (CUDNN, "Cudnn")):
+        with sdpa_kernel([backend, *{FLASH, EFFICIENT, CUDNN} - {backend}], set_priority=True):
+            assert node in F.scaled_dot_product_attention(*inputs).grad_fn.name()
+    with sdpa_kernel(EFFICIENT):
+        assert "Efficient" in F.scaled_dot_product_attention(*inputs).grad_fn.name()
+
+
 @pytest.mark.parametrize("dtype", [torch.half, torch.float32])
 def test_causal_from_the_last_key(dtype):
     inputs = operands(dtype, queries=40)
