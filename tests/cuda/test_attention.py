@@ -52,7 +52,8 @@ CASES = {
         {"dtype": torch.float32},
         lambda: {"attn_mask": torch.randn(1, 4, 150, 150, device="cuda", requires_grad=True)},
     ),
-    "cudnn grouped mask": (CUDNN, {"key_heads": 1}, lambda: {"enable_gqa": True, "attn_mask": bool_mask()[0, 0]}),
+    # Every query sees something: for cuDNN, torch 2.11 turns False into -65504 and not into -inf.
+    "cudnn grouped mask": (CUDNN, {"key_heads": 1}, lambda: {"enable_gqa": True, "attn_mask": bool_mask()[1, 0]}),
 }
 
 
@@ -62,6 +63,28 @@ def test_values_and_gradients(backend, shapes, options):
     tolerance = {torch.float32: 1e-4, torch.half: 1e-2, torch.bfloat16: 1e-1}[inputs[0].dtype]
     actual, expected = attend(backend, inputs, **options), attend(MATH, inputs, **options)
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize(
+    "options", [dict, lambda: {"is_causal": True, "scale": 0.3}, lambda: {"attn_mask": bool_mask()}]
+)
+@torch.no_grad()
+def test_float32_inference_takes_memory_for_its_output_only(options):
+    inputs, options = [tensor.contiguous() for tensor in operands(torch.float32)], options()
+    before = torch.cuda.memory_allocated()
+    output = F.scaled_dot_product_attention(*inputs, **options)
+    assert torch.cuda.memory_allocated() - before == output.nbytes and output.transpose(1, 2).is_contiguous()
+    with sdpa_kernel(MATH):
+        torch.testing.assert_close(output, F.scaled_dot_product_attention(*inputs, **options))
+
+
+def test_the_same_call_follows_a_change_of_settings():
+    inputs = operands()
+    for backend, node in ((FLASH, "Flash"), (EFFICIENT, "Efficient"), (CUDNN, "Cudnn")):
+        with sdpa_kernel([backend, *{FLASH, EFFICIENT, CUDNN} - {backend}], set_priority=True):
+            assert node in F.scaled_dot_product_attention(*inputs).grad_fn.name()
+    with sdpa_kernel(EFFICIENT):
+        assert "Efficient" in F.scaled_dot_product_attention(*inputs).grad_fn.name()
 
 
 @pytest.mark.parametrize("dtype", [torch.half, torch.float32])
@@ -119,6 +142,32 @@ def test_dropout_uses_one_mask_forward_and_backward(backend, dtype):
 )
 def test_choice(shapes, options, expected):
     assert torch._fused_sdp_choice(*operands(**shapes), **options) == expected.value
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="these rules came with torch 2.14")
+def test_choice_with_one_key_head_an_odd_offset_or_fine_dropout():
+    inputs = operands(key_heads=1)
+    torch.testing.assert_close(attend(FLASH, inputs), attend(MATH, inputs), atol=5e-2, rtol=1e-2)
+    shifted = [tensor[..., 1:9] for tensor in operands(torch.float32)]
+    assert torch._fused_sdp_choice(*shifted) == MATH.value
+    with sdpa_kernel([CUDNN, MATH], set_priority=True):
+        assert [torch._fused_sdp_choice(*inputs, dropout_p=p) for p in (0.25, 0.1)] == [CUDNN.value, MATH.value]
+
+
+@pytest.mark.parametrize("dtype", [torch.half, torch.float32])
+def test_refuses_fewer_values_than_keys(dtype):
+    query, key, value = operands(dtype)
+    with pytest.raises(RuntimeError, match="v must have shape"):
+        F.scaled_dot_product_attention(query, key, value[:, :, :9])
+
+
+def test_results_without_dropout_share_no_memory():
+    def state():
+        return torch._scaled_dot_product_flash_attention(*operands())[6:8]
+
+    for tensor in state():
+        tensor.view(torch.int64).fill_(7)
+    assert not any(tensor.view(torch.int64).any() for tensor in state())
 
 
 @pytest.mark.parametrize(("card", "half", "bfloat16"), [("t4", "EFFICIENT", "MATH"), ("h100", "CUDNN", "CUDNN")])

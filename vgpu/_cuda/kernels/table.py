@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from vgpu._cuda.dtypes import HALVES, c_name_of
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -36,8 +38,13 @@ def kernel(
 
 def wide(tensor: torch.Tensor) -> torch.Tensor:
     """In the dtype that a card computes in."""
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+    return tensor.float() if tensor.dtype in HALVES else tensor
 
 
 def deliver(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
-    return result if out is None else out.resize_(result.shape).copy_(result)
+    if out is None:
+        return result
+    if out.dtype != result.dtype:
+        expected, found = c_name_of(result.dtype), c_name_of(out.dtype)
+        raise RuntimeError(f"Expected out tensor to have dtype {expected}, but got {found} instead")
+    return out.resize_(result.shape).copy_(result)
