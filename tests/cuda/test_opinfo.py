@@ -80,7 +80,7 @@ def on_host(sample, dtype, wide):
 
 def reference(op, sample, dtype):
     """The CPU's results, in a wider dtype where it lacks this one."""
-    if op.name == "addbmm" and dtype in WIDER:  # the CPU rounds after each matrix
+    if re.search("addbmm|grid_sample", op.name) and dtype in WIDER:  # the CPU rounds each matrix, or coordinate
         return run(op, *on_host(sample, dtype, WIDER[dtype])), True
     try:
         return run(op, *on_host(sample, dtype, dtype)), False

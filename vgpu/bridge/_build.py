@@ -21,8 +21,8 @@ VRAM_HEADER = Path(vram.__file__).parent / "vram.h"
 # Reading torch's headers is most of the work, so the sources are compiled as two units, side by side.
 # The first has the path of every op, so that the compiler can inline along it. They take about as long.
 UNITS = (
-    "devices memory scratch aliases arithmetic host_call kernel card rules widen shapes layouts forecast".split(),
-    "guard generator card_generator pinned hooks native autocast collectives temporaries views exports".split(),
+    "devices memory scratch aliases arithmetic host_call kernel card rules temporaries widen shapes layouts".split(),
+    "guard generator card_generator pinned hooks native autocast collectives forecast views attention exports".split(),
 )
 COMPILE_FLAGS = (
     "-std=c++20",

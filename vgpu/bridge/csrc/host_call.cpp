@@ -52,8 +52,8 @@ void HostCall::note_large_request() {
   if (!may_give_up) return;
   may_give_up = false;  // once is enough to ask
   const torch::jit::Stack arguments = arguments_();
-  if (allocates_only_its_output(op_, arguments) || forecast_output_bytes(op_, arguments) > largest_computed)
-    throw TooLarge();
+  gave_up = allocates_only_its_output(op_, arguments) || forecast_output_bytes(op_, arguments) > largest_computed;
+  if (gave_up) throw TooLarge();
 }
 
 bool HostCall::is_temporary(size_t nbytes) {

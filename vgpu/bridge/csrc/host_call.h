@@ -40,6 +40,7 @@ class HostCall final : ScratchOwner {
   torch::jit::Stack& stack() { return workspace_->stack; }
 
   bool may_give_up = false;  // with TooLarge
+  bool gave_up = false;
 
  private:
   struct Workspace {

@@ -5,6 +5,7 @@
 
 #include <map>
 
+#include "attention.h"
 #include "card.h"
 #include "generator.h"
 #include "host_call.h"
@@ -90,7 +91,13 @@ void compute(const c10::OperatorHandle& op, const Plan& plan, const OpScope& sco
     for (size_t i = 0; i < arguments.size(); ++i) lent.push_back(lend(call, plan.parameters[i].kind, arguments[i], i));
     call.run([&] {
       if (method == Method::widened) return call_widened(op, plan, lent);
-      op.redispatchBoxed(method == Method::stand_in ? kStandInKeys : plan.cpu_keys, &lent);
+      if (plan.recipe.stand_in && attend_plainly(op, lent)) return;
+      try {
+        op.redispatchBoxed(method == Method::stand_in ? kStandInKeys : plan.cpu_keys, &lent);
+      } catch (...) {
+        if (call.gave_up) throw TooLarge();  // a Python kernel turns it into another error
+        throw;
+      }
     });
     for (c10::IValue& result : lent) {
       if (C10_UNLIKELY(plan.recipe.host_results >> results.size() & 1)) {

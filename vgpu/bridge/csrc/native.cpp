@@ -11,6 +11,7 @@
 #include <ATen/ops/set_native.h>
 #include <ATen/ops/view_native.h>
 
+#include "attention.h"
 #include "kernel.h"
 #include "memory.h"
 
@@ -95,15 +96,6 @@ void resize_bytes(c10::Storage storage, int64_t nbytes) {
 }
 
 void record_tensor(at::Tensor& self, c10::Stream stream) { record_stream(self.storage().data_ptr(), stream); }
-
-int64_t choose_card_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                              const optional<at::Tensor>& mask, double dropout, bool is_causal, optional<double> scale,
-                              bool grouped) {
-  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::_fused_sdp_choice", "");
-  torch::jit::Stack stack{query, key, value, mask, dropout, is_causal, scale, grouped};
-  op.redispatchBoxed(kStandInKeys, &stack);
-  return stack.back().toInt();
-}
 
 // Lets `parameter.data = ...` cross to and from the device, which is how Module.to keeps parameters tied.
 // Torch's own answer lists the device types that may do so, and leaves this one out.
