@@ -1,8 +1,8 @@
 """A virtual GPU for PyTorch. Importing this package does not import torch; using it does."""
 
+from vgpu._activation import as_cuda
 from vgpu._device import VGPUDevice, init_vgpu_backend
 from vgpu._extending import host_view, implements, implements_factory
-from vgpu._machine import as_cuda
 from vgpu._tensor import VGPUTensor, to_vgpu
 
 __all__ = [

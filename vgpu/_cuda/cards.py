@@ -7,7 +7,6 @@ import uuid
 import torch
 
 from vgpu import _machine
-from vgpu._fit import job
 from vgpu.bridge._library import library
 from vram import VirtualVRAM, _alloc_conf
 from vram._ledger_handles import Ledger
@@ -15,12 +14,10 @@ from vram._ledger_handles import Ledger
 machine = _machine.inherited()
 profile = machine.profile
 
-fit_job = job.current()  # a job that does not fit runs on, to its full peak
-
 # The ledgers do the refusing, so the pool is larger than they are.
-_room = 1 << 45 if fit_job else machine.gpus * profile.memory + (1 << 30)
+_room = 1 << 45 if machine.unlimited else machine.gpus * profile.memory + (1 << 30)
 vram = VirtualVRAM(_room, ram=machine.ram, spill_dir=machine.spill_dir)
-ledgers = [Ledger(profile.memory, profile.context, i, unlimited=bool(fit_job)) for i in range(machine.gpus)]
+ledgers = [Ledger(profile.memory, profile.context, i, unlimited=machine.unlimited) for i in range(machine.gpus)]
 for _index, _ledger in enumerate(ledgers):
     library().vgpu_bind(_index, vram._handle.address)
     library().vgpu_set_ledger(_index, _ledger.address)

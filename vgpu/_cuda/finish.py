@@ -39,7 +39,3 @@ def install() -> None:
     compiler.install()
     native_code.install()
     shared_adapters.install_for_cards()
-    if cards.fit_job:
-        from vgpu._fit import watch
-
-        watch.install(cards.fit_job)

@@ -196,9 +196,7 @@ class Files:
 
 @functools.cache
 def install() -> Files:
-    job = current()
-    assert job is not None
-    files = Files(job)
+    files = Files(current())
     builtins.open = io.open = files.open
     os.open = files.os_open
     os.remove = os.unlink = files.removing(os.remove)

@@ -34,5 +34,5 @@ class Job(NamedTuple):
         return Path(self.folder, "leftovers")
 
 
-def current() -> Job | None:
-    return Job(**json.loads(os.environ[_VARIABLE])) if _VARIABLE in os.environ else None
+def current() -> Job:
+    return Job(**json.loads(os.environ[_VARIABLE]))

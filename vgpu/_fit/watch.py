@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from vgpu._backend import autograd
 from vgpu._cuda import cards, compiler
 from vgpu._fit import files, labels, ranks, savers, shapes
-from vgpu._fit.job import Job
+from vgpu._fit.job import Job, current
 from vgpu.bridge._library import library
 
 _STEADY_STEPS = 3
@@ -139,7 +139,8 @@ class _Watch:
                 return
 
 
-def install(job: Job) -> None:
+def install() -> None:
+    job = current()
     watch = _Watch(job)
     if not job.compute:
         library().vgpu_set_largest_computed(shapes.LARGEST_COMPUTED)

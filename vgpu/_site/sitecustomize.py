@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-VARIABLE = "VGPU_MACHINE"
+VARIABLE, _FIT_VARIABLE = "VGPU_MACHINE", "VGPU_FIT"  # as in vgpu._machine and vgpu._fit.job
 
 
 def _find_elsewhere(name: str, *where: Any) -> ModuleSpec | None:
@@ -60,6 +60,10 @@ class _TorchLoader:
                 f"{VARIABLE} to go without the virtual cards"
             ) from None
         import_torch(lambda: self._loader.exec_module(torch))
+        if _FIT_VARIABLE in os.environ:
+            from vgpu._fit import watch
+
+            watch.install()
 
 
 def watch_for_torch() -> None:
@@ -70,7 +74,7 @@ def watch_for_torch() -> None:
 if __name__ == "sitecustomize":
     watch_for_torch()
     sys.path[:] = [path for path in sys.path if os.path.abspath(path) != os.path.dirname(os.path.abspath(__file__))]
-    if "VGPU_FIT" in os.environ and _find_elsewhere("vgpu", None):
+    if _FIT_VARIABLE in os.environ and _find_elsewhere("vgpu", None):
         from vgpu._fit import files
 
         files.install()

@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vgpu import _machine
+from vgpu import _activation, _machine
 from vgpu._fit.job import Job
 from vgpu._report import output
 from vgpu._report.report import SCRIPT_FAILED
@@ -88,7 +88,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.gpus = _CARDS_IN_A_NODE
     machine, command = _options.machine(arguments), _options.command(arguments)
     find_or_build()
-    _machine.bequeath(machine)
+    _activation.bequeath(machine._replace(unlimited=True))
     title = shlex.join(command[1:] if command[0] == sys.executable else [Path(command[0]).name, *command[1:]])
     with tempfile.TemporaryDirectory(prefix="vgpu-fit-") as folder:
         started = os.stat(folder).st_ctime_ns

@@ -4,7 +4,7 @@ import argparse
 import os
 import signal
 
-from vgpu import _machine
+from vgpu import _activation
 from vgpu.bridge._build import find_or_build
 from vgpu.cli import _options
 
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     machine, command = _options.machine(arguments), _options.command(arguments)
     find_or_build()  # here, rather than in the middle of the program
-    _machine.bequeath(machine)
+    _activation.bequeath(machine)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, which the command would inherit
         signal.signal(number, signal.SIG_DFL)
     try:
