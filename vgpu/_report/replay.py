@@ -112,7 +112,7 @@ class _Replay:
         self.run.allocated.append(allocated)
         self.run.reserved.append(reserved)
 
-    def follow(self, *, make_room: bool, retry_failed: bool) -> Run:
+    def follow(self, *, make_room: bool, retry_failed: bool, each_step: bool = True) -> Run:
         self.note_usage()
         asked_for = 0  # releases that the capacity did not cause
         for action, allocation, _ in self.recording.steps:
@@ -129,7 +129,8 @@ class _Replay:
                 _ledger_replay.refund_late(self.entries[allocation])
             elif action == Action.COMPLETE:
                 _ledger_replay.complete(self.ledger, self.entries.pop(allocation).address)
-            self.note_usage()
+            if each_step:
+                self.note_usage()
             if action == Action.FAIL and allocation in self.entries:
                 self.entries.pop(allocation).refund()  # the program never got it, so no event frees it
         stats = self.ledger.stats()
@@ -138,11 +139,14 @@ class _Replay:
         return self.run
 
 
-def on_card(recording: Recording, settings: Settings, total: int, context: int = 0) -> Run:
-    """Goes on past a failure, to the full peak. A request that failed on the recorded card is made again."""
+def on_card(recording: Recording, settings: Settings, total: int, context: int = 0, *, each_step: bool = True) -> Run:
+    """Goes on past a failure, to the full peak. A request that failed on the recorded card is made again.
+
+    A verdict does not need the figures at each step, which take a third of the time.
+    """
     replay = _Replay(recording, Ledger(total, context, unlimited=True, settings=settings))
     replay.begin(limit(total, context, settings))
-    return replay.follow(make_room=False, retry_failed=True)
+    return replay.follow(make_room=False, retry_failed=True, each_step=each_step)
 
 
 def on_recorded_card(recording: Recording, settings: Settings) -> Run:

@@ -14,9 +14,8 @@ def judge(recording: Recording, settings: Settings, card: Card, run: Run, margin
     spare, fits = capacity - run.peak_reserved, run.failure is None
     tight = fits and spare < margin.size
     if tight:
-        tight = (
-            replay.on_card(recording, settings, card.memory, card.memory - capacity + margin.size).failure is not None
-        )
+        withheld = card.memory - capacity + margin.size
+        tight = replay.on_card(recording, settings, card.memory, withheld, each_step=False).failure is not None
     return Verdict(card.key, fits, spare, tight, capacity, card.context)
 
 
@@ -26,7 +25,7 @@ def on_known_cards(recording: Recording, settings: Settings, margin: Margin, kno
         if card.key == known.card:
             verdicts.append(known)
             continue
-        run = roomy or replay.on_card(recording, settings, card.memory, card.context)
+        run = roomy or replay.on_card(recording, settings, card.memory, card.context, each_step=False)
         verdicts.append(judge(recording, settings, card, run, margin))
         if not (run.ran_short or settings.garbage_collection_threshold or settings.expandable_segments):
             roomy = run  # a larger card would do just the same
