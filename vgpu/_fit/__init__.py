@@ -1,1 +1,1 @@
-"""What `vgpu fit` adds to the process that runs the script. Only `job` and `files` may be imported without torch."""
+"""What `vgpu fit` adds to the process that runs the script. `job` and the guard on files need no torch."""

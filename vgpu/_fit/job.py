@@ -9,7 +9,7 @@ _VARIABLE = "VGPU_FIT"
 
 
 class Job(NamedTuple):
-    folder: str  # for their reports, and for the files that they are kept from writing
+    folder: str  # for their reports, and their journal
     started: int  # by the clock that files are stamped with, in nanoseconds
     title: str
     steps: int | None
@@ -23,15 +23,6 @@ class Job(NamedTuple):
     @property
     def reports(self) -> Path:
         return Path(self.folder, "reports")
-
-    @property
-    def shadows(self) -> Path:
-        return Path(self.folder, "shadows")
-
-    @property
-    def leftovers(self) -> Path:
-        """A line of JSON for each checkpoint that the script made, to be removed at the end."""
-        return Path(self.folder, "leftovers")
 
 
 def current() -> Job:

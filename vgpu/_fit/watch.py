@@ -1,16 +1,15 @@
-"""Follows the script's steps, ends it once the peak has settled, and leaves the report."""
+"""Hooks into the script's process, ends it when it has run enough, and leaves the report."""
 
 import atexit
+import contextlib
 import functools
-import multiprocessing.util
+import multiprocessing
 import os
 import pickle
 import signal
 import sys
 import threading
 import time
-import weakref
-from collections import Counter
 from typing import Any, NoReturn
 
 import torch
@@ -20,61 +19,41 @@ from vgpu._backend import autograd
 from vgpu._cuda import cards, compiler
 from vgpu._fit import files, labels, ranks, savers, shapes
 from vgpu._fit.job import Job, current
+from vgpu._fit.steps import Steps
 from vgpu.bridge._library import library
 
-_STEADY_STEPS = 3
-_MOST_STEPS = 20
 _MOST_EVENTS = 2_000_000
+
+_exit = os._exit
+
+
+def _peak() -> tuple[int, int]:
+    stats = [ledger.stats() for ledger in cards.ledgers]
+    allocated, reserved = (sum(s[name]["all"]["peak"] for s in stats) for name in ("allocated_bytes", "reserved_bytes"))
+    return allocated, reserved
+
+
+def _events() -> int:
+    return sum(ledger.events_recorded for ledger in cards.ledgers)
 
 
 class _Watch:
     def __init__(self, job: Job) -> None:
-        self.job, self.files = job, files.install()
-        self.process = os.getpid()
-        self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-        self.steps: Counter[int] = Counter()  # by optimizer
-        self.peaks: list[tuple[int, int]] = []  # after each step
+        self.job, self.steps = job, Steps(job.steps, _peak, self.stop)
         self.has_reported = False
 
-    def _peak(self) -> tuple[int, int]:
-        """The script may reset the ledgers' own peaks."""
-        stats = [ledger.stats() for ledger in cards.ledgers]
-        now = (sum(each[name]["all"]["peak"] for each in stats) for name in ("allocated_bytes", "reserved_bytes"))
-        allocated, reserved = map(max, zip(now, self.peaks[-1] if self.peaks else (0, 0), strict=True))
-        return allocated, reserved
+    def after_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        labels.label_state(optimizer)
+        self.steps.after_optimizer(optimizer)
 
-    def after_step(self, optimizer: Any, *_: object) -> None:
-        if optimizer is not None:
-            labels.label_state(optimizer)
-        self.steps[id(optimizer)] += 1
-        # With several optimizers, a step is over when the one that has stepped least steps again.
-        if min(self.steps.values()) <= len(self.peaks) and max(self.steps.values()) < 8 * (len(self.peaks) + 1):
-            return
-        self.peaks.append(self._peak())
-        done = len(self.peaks)
-        if self.job.steps is not None:
-            if done >= self.job.steps:
-                self.stop(f"The script was stopped after step {done}, as asked.")
-        elif done > _STEADY_STEPS and self.peaks[-1] == self.peaks[-1 - _STEADY_STEPS]:
-            self.stop(
-                f"The script was stopped after step {done}, when the peak had held for {_STEADY_STEPS} steps. What "
-                "comes later, such as evaluation or a longer batch, is not counted: --steps N runs further."
-            )
-        elif done >= _MOST_STEPS:
-            growth = (self.peaks[-1][0] - self.peaks[-1 - _STEADY_STEPS][0]) // _STEADY_STEPS
-            self.stop(
-                f"The script was stopped after step {done} with its peak still growing, by {growth:,} bytes a step. "
-                "It may be keeping tensors from earlier steps: --steps N runs further."
-            )
-
-    def after_backward(self) -> None:
-        if not self.optimizers:  # the script updates its weights by hand
-            self.after_step(None)
+    def after_fork(self) -> None:
+        """The child can use the cards only if its parent has not."""
+        self.has_reported |= _events() > 0
 
     def run_out_of_events(self, *_: object) -> NoReturn:
         """Before the first step the peak says little, unless it is too high already."""
         reason = f"The script was stopped after {_MOST_EVENTS:,} allocator events, the most that a report takes."
-        if self.optimizers and not self.peaks and not any(ledger.first_failure for ledger in cards.ledgers):
+        if self.steps.awaits_first and not any(ledger.first_failure for ledger in cards.ledgers):
             print(f"vgpu fit: {reason} Its optimizer had not stepped: shorten what comes before.", file=sys.stderr)
             self.has_reported = True
             self.stop(reason, status=1)
@@ -83,18 +62,31 @@ class _Watch:
     def stop(self, reason: str, status: int = 0) -> NoReturn:
         """No exception is raised, since the script might catch it, or save a checkpoint on its way out."""
         self.report(reason)
+        for stream in (sys.stdout, sys.stderr, sys.__stdout__):
+            with contextlib.suppress(Exception):  # the script may have closed it, or put anything there
+                stream.flush()  # type: ignore[union-attr]
         for child in multiprocessing.active_children():
             child.terminate()
-        for stream in (sys.stdout, sys.stderr):
-            stream.flush()
-        os._exit(status)
+        _exit(status)
+
+    def exit(self, status: int) -> NoReturn:
+        """In place of os._exit, which skips atexit, and is how multiprocessing ends a forked child."""
+        try:
+            self.report()
+        finally:
+            _exit(status)
 
     def _notes(self) -> list[str]:
-        notes = []
+        notes = self.steps.notes()
         if shapes.worst_cases:
             notes.append(
                 f"Some shapes depend on values that were skipped, so the worst case was taken for "
                 f"{', '.join(sorted(shapes.worst_cases))}. --compute gives the real ones."
+            )
+        if shapes.even_routings:
+            notes.append(
+                f"Masks over the picks of a topk were taken to share them evenly among {max(shapes.even_routings)} "
+                "experts. With uneven routing, one expert's temporaries are larger. --compute gives the real shares."
             )
         if labels.without_gradients and not self.job.compute:
             notes.append(
@@ -105,14 +97,12 @@ class _Watch:
             notes.append(f"These ops have no shape function, and ran on zeros: {', '.join(sorted(shapes.computed))}.")
         if compiler.say_once.cache_info().currsize:
             notes.append("torch.compile's graphs ran unfused. On a card, fusing usually lowers the peak.")
-        if self.files.kept:
-            notes.append(f"These were left as they were: {', '.join(sorted(self.files.kept)[:10])}.")
         if ranks.made:
             notes.append(f"This is one rank of {ranks.made[0]}. NCCL's own buffers are not counted.")
         return notes
 
     def report(self, *reasons: str) -> None:
-        if self.has_reported or os.getpid() != self.process:
+        if self.has_reported or not _events():
             return
         self.has_reported = True
         from vgpu._report import build
@@ -126,16 +116,16 @@ class _Watch:
         ]
         if self.job.progress:
             print("\r\033[K", end="", file=sys.stderr)
-        (self.job.reports / str(self.process)).write_bytes(pickle.dumps(reports))
+        (self.job.reports / str(os.getpid())).write_bytes(pickle.dumps(reports))
 
     def look_on(self) -> None:
         while not self.has_reported:
             time.sleep(0.5)
-            if self.job.progress and not self.has_reported:
-                text = f"vgpu fit: step {len(self.peaks) + 1}, peak {self._peak()[1] / 2**30:.2f} GiB reserved"
+            if self.job.progress and _events() and not self.has_reported:
+                text = f"vgpu fit: step {len(self.steps.peaks) + 1}, peak {_peak()[1] / 2**30:.2f} GiB reserved"
                 print(f"\r\033[K{text}", end="\r", file=sys.stderr, flush=True)
-            if sum(ledger.events_recorded for ledger in cards.ledgers) > _MOST_EVENTS:
-                os.kill(self.process, signal.SIGRTMIN + 7)
+            if _events() > _MOST_EVENTS:
+                os.kill(os.getpid(), signal.SIGRTMIN + 7)
                 return
 
 
@@ -149,7 +139,7 @@ def install() -> None:
     # The report needs the whole history, so the script cannot end it.
     vars(torch._C).update(dict.fromkeys(("_cuda_record_memory_history", "_cuda_record_memory_history_legacy"), _ignore))
     labels.install()
-    savers.install(watch.files)
+    savers.install(files.install())
     if job.ranks > 1:
         ranks.install()
 
@@ -157,14 +147,15 @@ def install() -> None:
 
     def note_optimizer(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
         start_optimizer(self, *args, **kwargs)
-        watch.optimizers.add(self)
+        watch.steps.add_optimizer(self)
 
     torch.optim.Optimizer.__init__ = functools.wraps(start_optimizer)(note_optimizer)  # type: ignore[method-assign]
     register_optimizer_step_pre_hook(lambda optimizer, *_: labels.label_inputs(optimizer))
-    register_optimizer_step_post_hook(watch.after_step)
-    autograd.after_backward.append(watch.after_backward)
+    register_optimizer_step_post_hook(watch.after_optimizer)
+    autograd.after_backward.append(watch.steps.after_backward)
     atexit.register(watch.report)
-    multiprocessing.util.Finalize(None, watch.report, exitpriority=0)  # its children skip atexit
+    os._exit = watch.exit
+    os.register_at_fork(after_in_child=watch.after_fork)
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGRTMIN + 7, watch.run_out_of_events)
         threading.Thread(target=watch.look_on, daemon=True).start()

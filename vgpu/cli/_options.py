@@ -10,6 +10,7 @@ from vgpu import _machine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] (script.py | -m module | -c code | command) [arguments]"
     parser.allow_abbrev = False
     parser.add_argument("--card", metavar="NAME", help="one of `vgpu cards` (default: a100, with 80 GB)")
     parser.add_argument("--gpus", metavar="N", type=int, help="how many cards (default: 1)")
