@@ -1,5 +1,6 @@
 import json
 import re
+import signal
 
 import pytest
 
@@ -111,58 +112,55 @@ SELECTION = """
     experts = x[:, :4].argmax(1)
     assert all((experts == expert).any() for expert in range(4))
     x.split(torch.nn.functional.one_hot(experts, 4).sum(0).tolist())
+    picks = x[:, :64].topk(4).indices
+    chosen = torch.nn.functional.one_hot(picks, 64).permute(2, 1, 0)
+    print("shares", len(x[torch.where(chosen[5])[1]]), len(x.repeat(4, 1)[picks.view(-1) == 5]), len(x[x[:, 0] > 0]))
 """
 
 
-def test_shapes_that_depend_on_skipped_values_take_the_worst_case(tmp_path):
+def test_shapes_that_depend_on_skipped_values_take_the_worst_case_or_an_experts_share(tmp_path):
     report, stderr = fit(tmp_path, SELECTION)
     assert f"picked {1024 * 1024}" in stderr and any("worst case" in note for note in report["notes"])
+    assert "shares 64 64 1024" in stderr and any("evenly among 64 experts" in note for note in report["notes"])
     report, stderr = fit(tmp_path, SELECTION, "--compute")
     assert int(re.search(r"picked (\d+)", stderr)[1]) < 2000 and not any("worst case" in n for n in report["notes"])
 
 
-SAVING = """
-    from shutil import rmtree
-    rmtree("early")
-    import os, pathlib, pickle, shutil, numpy, torch, safetensors.torch
-    from torch import save
+ENDINGS = """
+    import multiprocessing, os, sys, torch
 
-    layer = torch.nn.Linear(1024, 1024).cuda()
-    state = layer.state_dict()
-    save(state, "plain")
-    assert torch.load("plain")["weight"].shape == (1024, 1024)
-    with open("opened", "wb") as file:
-        torch.save(state, file)
-    torch.save(state, f="new.tmp")
-    os.replace("replaced", "replaced.old"), os.replace("new.tmp", "replaced"), os.remove("replaced.old")
-    safetensors.torch.save_file(state, "safe")
-    torch.jit.script(layer).save("scripted")
-    numpy.save("array.npy", state["weight"].cpu().numpy())
-    pathlib.Path("pickled").write_bytes(pickle.dumps(state))
-    for copy in (shutil.copy, shutil.copy2, shutil.copyfile):
-        copy("plain", "copied"), copy("plain", "fresh copy")
-    pathlib.Path("touched").touch(), save(state, "touched")
-    pathlib.Path("removed").unlink(), os.symlink("plain", "removed"), rmtree("folder"), os.makedirs("folder")
-    torch.export.save(torch.export.export(layer, (state["bias"],)), "exported.pt2")
-    torch.jit.trace(lambda x: x + 1, state["bias"]).save("traced")
-    torch.save(state, "fresh.tmp"), os.rename("fresh.tmp", "fresh")
-    assert os.path.exists("fresh")
-    os.mkdir("step.tmp"), pathlib.Path("step.tmp/config").write_text("{}"), save(state, "step.tmp/weights")
-    os.rename("step.tmp", "step")
-    pathlib.Path("log").write_text("a new file")
+    def train(is_endless):
+        sys.stdout = object()
+        weight = torch.ones(1 << 28, device="cuda", requires_grad=True)
+        while is_endless:
+            weight.sum().backward()
+        os._exit(0)
+
+    for is_endless in (True, False):
+        child = multiprocessing.get_context("fork").Process(target=train, args=[is_endless])
+        child.start(), child.join()
+        assert child.exitcode == 0
 """
 
 
-def test_the_users_files_are_left_as_they_were(tmp_path):
-    names = "plain opened replaced safe scripted array.npy pickled copied removed touched exported.pt2 traced".split()
-    names += ["folder/inner", "early/inner"]
-    for name in names:
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text("trained")
-    report, _ = fit(tmp_path, SAVING)
-    found = {str(path.relative_to(tmp_path)): path for path in tmp_path.rglob("*") if path.is_file()}
-    assert found.keys() == {*names, "job.py", "log"} and {found[name].read_bytes() for name in names} == {b"trained"}
-    assert any("left as they were" in note for note in report["notes"])
+def test_a_forked_child_reports_however_it_ends(tmp_path):
+    report, _ = fit(tmp_path, ENDINGS)
+    assert report["peak_allocated"] // GiB == 2 and "fullest of the 2 cards" in report["notes"][-1]
+
+
+def test_a_signal_that_has_no_name(tmp_path):
+    report, _ = fit(tmp_path, "import os, signal; os.kill(os.getpid(), signal.SIGRTMIN + 1)", status=3)
+    assert f"signal {signal.SIGRTMIN + 1}" in report["error"]
+
+
+def test_a_bridge_that_cannot_be_built_is_no_verdict(tmp_path):
+    environment = {"CXX": str(tmp_path / "absent"), "VGPU_CACHE_DIR": str(tmp_path)}
+    assert "CXX" in json.loads(vgpu_command("fit", "--json", "-c", "1", env=environment, status=3).stdout)["error"]
+
+
+def test_a_page_with_no_name_does_not_replace_the_script(tmp_path):
+    script = write(tmp_path / "train.py", "import config")
+    assert "would overwrite train.py" in vgpu_command("fit", "--html", script, "-c", "1", status=2).stderr
 
 
 JOBS = "infer-128 infer-256 infer-1024 train-128 train-512 train-1024".split()

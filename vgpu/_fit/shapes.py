@@ -6,7 +6,7 @@ its values too. See csrc/shapes.h.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +24,19 @@ _Shapes = Callable[..., Any]
 
 worst_cases: set[str] = set()
 computed: set[str] = set()  # on zeros, for want of a shape function
+even_routings: set[int] = set()  # the numbers of experts that masks were divided by
+
+
+class _Routing(NamedTuple):
+    """The last `topk` that looked like a mixture's: each of many tokens picks a few of some hundred experts at most."""
+
+    picks: int
+    k: int
+    experts: int
+
+
+_MOST_EXPERTS = 512
+_routing: _Routing | None = None
 
 
 def _for(*ops: str, small_too: bool = True) -> Callable[[_Shapes], _Shapes]:
@@ -106,7 +119,10 @@ def _spread(indices: Tensor, source: Tensor, dim: int | None) -> Tensor:
 
 @_for("topk")
 def _topk(source: Tensor, k: int, dim: int = -1, *options: bool) -> tuple[Tensor, Tensor]:
+    global _routing
     values, indices = source.to("meta").topk(k, dim, *options)
+    if source.dim() and 0 < k < source.size(dim) <= min(_MOST_EXPERTS, indices.numel() // k):
+        _routing = _Routing(indices.numel(), k, source.size(dim))
     return values, _spread(indices, source, dim)
 
 
@@ -135,20 +151,25 @@ def _find_no_overflow(*_: object) -> None:
     """Or GradScaler might skip every step, and the optimizer's state would never be made."""
 
 
-@_for("nonzero")
-def _nonzero(source: Tensor) -> Tensor:
-    worst_cases.add("nonzero")
-    shaped = _meta(source.dim(), source.numel()).t()
-    if shaped.nbytes > LARGEST_COMPUTED:
-        return shaped
-    return torch.empty_like(shaped, device="cpu").copy_(torch.ones(source.shape, device="cpu").nonzero())
-
-
 def _selected(mask: Tensor, op: str) -> int:
     if not mask.is_meta:
         return int(mask.count_nonzero())
+    # With one pick for each token, only `one_hot`'s integers tell a mask over the picks from one over the tokens.
+    if _routing and mask.numel() == _routing.picks and (_routing.k > 1 or mask.dtype == torch.int64):
+        even_routings.add(_routing.experts)
+        return -(-_routing.picks // _routing.experts)  # however they are routed, the experts' shares have this mean
     worst_cases.add(op)
     return mask.numel()
+
+
+@_for("nonzero")
+def _nonzero(source: Tensor) -> Tensor:
+    count = _selected(source, "nonzero")
+    shaped = _meta(source.dim(), count).t()
+    if shaped.nbytes > LARGEST_COMPUTED:
+        return shaped
+    first = torch.arange(source.numel(), device="cpu").view(source.shape) < count
+    return torch.empty_like(shaped, device="cpu").copy_(first.nonzero())
 
 
 @_for("masked_select")
