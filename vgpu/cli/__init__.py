@@ -1,25 +1,47 @@
-"""The `vgpu` command."""
+"""A virtual GPU for PyTorch, for machines that have none.
+
+`vgpu COMMAND --help` gives a command's options and exit statuses. To run tests
+on the cards, use `pytest --vgpu`.
+
+examples:
+  vgpu run train.py                 # with a virtual A100
+  vgpu fit --card rtx4090 train.py  # would it fit?
+  vgpu replay memory.pickle         # where did a real card's memory go?
+"""
 
 import argparse
 import importlib
 import sys
+from typing import Any
 
 from vgpu.bridge._build import BridgeError
 
 _COMMANDS = ("run", "fit", "replay", "cards", "doctor", "demo")
 
 
-def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="vgpu", description="A virtual GPU for PyTorch, for machines that have none.")
+def _help(docstring: str | None) -> dict[str, Any]:
+    """A command's module has its help as its docstring: the first line before the options, and the rest after."""
+    summary, _, rest = (docstring or "").partition("\n\n")
+    return {"description": summary, "epilog": rest, "formatter_class": argparse.RawDescriptionHelpFormatter}
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="vgpu", **_help(__doc__))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    words = sys.argv[1:] if argv is None else argv
     for name in [name for name in _COMMANDS if words[:1] == [name]] or _COMMANDS:  # importing them all takes time
         module = importlib.import_module(f"vgpu.cli._{name}")
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        texts = _help(module.__doc__)
+        command = commands.add_parser(name, help=texts["description"], **texts)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    arguments = parser.parse_args(words)
+    if not words:
+        parser.exit(2, parser.format_help())
+    return parser.parse_args(words)
+
+
+def main(argv: list[str] | None = None) -> int:
     try:
+        arguments = parse(sys.argv[1:] if argv is None else argv)
         status: int = arguments.run(arguments)
     except BridgeError as error:
         print(f"vgpu: error: {error}", file=sys.stderr)

@@ -1,4 +1,12 @@
-"""List the cards that vgpu can stand in for."""
+"""List the cards that vgpu can stand in for.
+
+--card takes the first column or the name, in any spelling. For another size,
+add --memory.
+
+examples:
+  vgpu cards
+  vgpu run --card "RTX 4090" --memory 48GiB train.py
+"""
 
 import argparse
 

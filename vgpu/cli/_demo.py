@@ -1,4 +1,16 @@
-"""Train a small transformer on the device, mostly on disk, and compare it with the CPU. Downloads nothing."""
+"""Train a small transformer, mostly on disk, and compare it with the CPU.
+
+It downloads nothing.
+
+examples:
+  vgpu demo
+  vgpu demo --ram 32MiB
+
+exit status:
+  0  the trained weights equal the CPU's
+  1  they differ, or the bridge could not be built
+  2  bad input
+"""
 
 from __future__ import annotations
 
@@ -17,7 +29,14 @@ _TEXT = b"Tensors live in a pool, the pool spills to disk, and the numbers are t
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--ram", type=_pool, default="128MiB", dest="vram", metavar="SIZE", help="default: %(default)s")
+    parser.add_argument(
+        "--ram",
+        type=_pool,
+        default="128MiB",
+        dest="vram",
+        metavar="SIZE",
+        help="the most to keep in RAM (default: %(default)s)",
+    )
 
 
 def _pool(ram: str) -> VirtualVRAM:

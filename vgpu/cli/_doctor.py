@@ -1,4 +1,16 @@
-"""Build the bridge to torch if need be, and check that the device works."""
+"""Build the bridge to torch if need be, and check that the device works.
+
+The bridge is compiled once for each torch, by a C++20 compiler (CXX names
+one), and kept in ~/.cache/vgpu.
+
+examples:
+  vgpu doctor
+  vgpu doctor --bridge-name
+
+exit status:
+  0  all is well
+  1  the bridge could not be built, or a check failed
+"""
 
 import argparse
 import platform

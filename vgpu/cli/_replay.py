@@ -1,4 +1,20 @@
-"""Report on a real card's memory snapshot, as recorded or on another card or allocator setting."""
+"""Report on a real card's memory snapshot, or try it on another card or setting.
+
+On the real card, call torch.cuda.memory._record_memory_history() at the start
+of the program, and torch.cuda.memory._dump_snapshot("memory.pickle") at the
+end or where it catches the out-of-memory error. The file is read as plain
+data: nothing in it is run.
+
+examples:
+  vgpu replay memory.pickle
+  vgpu replay memory.pickle --card t4 --html report.html
+  vgpu replay memory.pickle --alloc-conf expandable_segments:True
+
+exit status:
+  0  it fits, or the file allows no verdict
+  1  it does not fit
+  2  bad input
+"""
 
 import argparse
 from pathlib import Path
@@ -10,13 +26,17 @@ from vram import _alloc_conf
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("snapshot", metavar="SNAPSHOT", type=Path, help="from torch.cuda.memory._dump_snapshot")
-    parser.add_argument("--device", metavar="N", type=int, help="default: the one that failed, or else the fullest")
-    parser.add_argument("--card", metavar="NAME", help="default: the card that it was recorded on")
     parser.add_argument(
-        "--alloc-conf", metavar="SETTINGS", help="written as PYTORCH_CUDA_ALLOC_CONF; replaces the file's settings"
+        "--device",
+        metavar="N",
+        type=int,
+        help="the device in the file (default: the one that failed, or else the fullest)",
+    )
+    parser.add_argument("--card", metavar="NAME", help="one of `vgpu cards` (default: the recorded card)")
+    parser.add_argument(
+        "--alloc-conf", metavar="SETTINGS", help="as in PYTORCH_CUDA_ALLOC_CONF (default: the file's own)"
     )
     output.add_arguments(parser)
-    parser.epilog = "The exit status is 0 if it fits, 1 if it does not, and 2 for bad input."
 
 
 def run(arguments: argparse.Namespace) -> int:
