@@ -26,6 +26,7 @@ SAVING = """
     from shutil import rmtree
     rmtree("early")
     import io, os, pathlib, pickle, shutil, tempfile, numpy, torch, safetensors.torch
+    import torch.distributed.checkpoint
     from torch import save
 
     layer = torch.nn.Linear(1024, 1024).cuda()
@@ -53,6 +54,7 @@ SAVING = """
     pathlib.Path("log").write_text("a new file")
     os.symlink("fresh", "latest"), os.link("fresh", "best"), os.system("cp fresh by-shell && ln -s by-shell last")
     os.remove("emptied/inner"), os.rmdir("emptied")
+    torch.distributed.checkpoint.save(state, checkpoint_id="sharded")
     buffer = io.BytesIO()
     save(state, buffer), pathlib.Path("buffered").write_bytes(buffer.getvalue())
     descriptor, name = tempfile.mkstemp(dir=".")
@@ -83,7 +85,7 @@ COMMANDS = """
     cp made/copied folder
     (cd made && cp -f ../new inner && mv inner ../folder/)
     ln -sfn made latest
-    ln linked twin && rm linked
+    ln linked twin && env -i PATH="$PATH" rm linked
 """
 
 

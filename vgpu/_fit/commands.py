@@ -14,7 +14,8 @@ def install(job: Job) -> dict[str, str]:
     """Returns the change to the script's environment."""
     folder = Path(job.folder, "commands")
     folder.mkdir()
-    settings = [f"{name}={value}" for name, value in job.environment().items()]  # a script may pass on only PATH
+    needed = job.environment() | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    settings = [f"{name}={value}" for name, value in needed.items()]  # a script may pass on only PATH
     for name in ("rm", "mv", "cp", "ln"):
         if (real := shutil.which(name)) and (env := shutil.which("env")):
             line = shlex.join([env, *settings, sys.executable, __file__, os.path.abspath(real)])

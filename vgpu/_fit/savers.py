@@ -1,7 +1,8 @@
-"""Sends the savers that write from native code through the guard on the user's files."""
+"""Tells the guard on the user's files which writes are checkpoints, and sends those from native code through it."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -36,6 +37,16 @@ def install(files: Files) -> None:
     def guard_safetensors(module: ModuleType) -> None:
         replace_everywhere(module.save_file, _guard_saver(files, module.save_file, 1, "filename"))
 
+    def guard_distributed(filesystem: ModuleType) -> None:
+        create = filesystem.FileSystem.create_stream
+
+        @contextlib.contextmanager
+        def guarded(self: Any, path: Any, mode: str) -> Iterator[Any]:
+            with files.saving(path if "w" in mode else None), create(self, path, mode) as stream:
+                yield stream
+
+        filesystem.FileSystem.create_stream = guarded
+
     def guard_hdf5(h5py: ModuleType) -> None:
         start = h5py.File.__init__
 
@@ -46,4 +57,5 @@ def install(files: Files) -> None:
 
     register_post_import_hook(guard_safetensors, "safetensors.torch")
     register_post_import_hook(guard_safetensors, "safetensors.numpy")
+    register_post_import_hook(guard_distributed, "torch.distributed.checkpoint.filesystem")
     register_post_import_hook(guard_hdf5, "h5py")
