@@ -54,11 +54,13 @@ subprocess.run([sys.executable, "-c", {DESCRIBE!r}], check=True)
         (["--gpus", "0", "-c", "1"], "from 1 to 16"),
         (["--memory", "lots", "-c", "1"], "memory"),
         (["missing.py"], "no script or command named 'missing.py'"),
+        (["job.sh"], "put `bash` before it"),
         ([], "name a script"),
     ],
 )
-def test_bad_options(arguments, complaint):
-    stderr = vgpu_command("run", *arguments, status=2).stderr
+def test_bad_options(tmp_path, arguments, complaint):
+    write(tmp_path / "job.sh", "true")
+    stderr = vgpu_command("run", *arguments, cwd=tmp_path, status=2).stderr
     assert complaint in stderr and "Traceback" not in stderr
 
 

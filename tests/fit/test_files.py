@@ -100,6 +100,24 @@ def test_the_shells_ways(tmp_path):
     assert contents(tmp_path) == trained | dict.fromkeys(["new", "made/new", "made/inner"], b"new\n")
 
 
+ORDINARY = """
+    import os, tempfile
+    for make in (tempfile.NamedTemporaryFile, tempfile.TemporaryFile, tempfile.TemporaryDirectory):
+        with make(dir="."):
+            pass
+    os.mkdir("loops")
+    for number in range(40):
+        os.symlink(".", f"loops/{number}")
+    print("done")
+"""
+
+
+def test_work_that_harms_nothing_goes_on(tmp_path):
+    plant(tmp_path, ["older"])
+    report, stderr = fit(tmp_path, ORDINARY, status=3)
+    assert stderr.startswith("done") and "no tensor" in report["error"]
+
+
 STUBBORN = """
     import os, time
     from vgpu._fit import files

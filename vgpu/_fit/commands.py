@@ -61,8 +61,9 @@ def _permitted(guard: files.Files, name: str, words: list[str]) -> list[str] | N
         target = os.path.join(last, os.path.basename(source.rstrip("/"))) if is_inside else last
         if (name == "mv" and guard.keeps(source)) or guard.keeps(target):
             return True
-        is_relative_link = name == "ln" and "s" in letters and "r" not in letters
-        guard.follow(os.path.join(os.path.dirname(target), source) if is_relative_link else source, target)
+        is_symlink = name == "ln" and "s" in letters
+        base = os.path.dirname(target) if is_symlink and "r" not in letters else ""
+        guard.follow(os.path.join(base, source), target, is_symlink=is_symlink)
         return False
 
     refused = [position for position in sources if is_refused(words[position])]

@@ -65,12 +65,13 @@ class Files:
         self._journal.kept.add(real)
         return True
 
-    def follow(self, source: Any, target: Any) -> None:
-        """Call it before `target` becomes a copy of `source`, a link to it or its new name."""
+    def follow(self, source: Any, target: Any, *, is_symlink: bool = False) -> None:
+        """`target` is to be a copy of `source`, a link to it or its new name."""
         if (real := _resolve(source)) and _resolve(target):
             self._is_users(real)  # while its times still tell: a hard link changes them
             folder, name = os.path.split(os.fsdecode(target).rstrip("/"))
-            self._journal.follow(real, os.path.join(os.path.realpath(folder), name))
+            follow = self._journal.follow_link if is_symlink else self._journal.follow
+            follow(real, os.path.join(os.path.realpath(folder), name))
 
     def for_writing(self, path: Any, keeps_contents: bool = False) -> Any:
         real = _resolve(path)
@@ -197,7 +198,8 @@ class Files:
             with self._unless_kept(dst):
                 link(src, dst, *args, **kwargs)
                 if not any(name.endswith("dir_fd") and value is not None for name, value in kwargs.items()):
-                    self.follow(dst if os.path.islink(dst) else src, dst)
+                    is_symlink = os.path.islink(dst)
+                    self.follow(dst if is_symlink else src, dst, is_symlink=is_symlink)
 
         return link_and_follow
 
@@ -216,8 +218,8 @@ class Files:
     def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         """Refuses what gets past the functions above."""
         positions = (0,) if event == "open" and arguments[2] & _WRITES else _CHANGES.get(event, ())
-        if event == "open" and arguments[2] & os.O_EXCL:
-            return
+        if positions and event == "open" and (arguments[2] & os.O_EXCL or os.path.isdir(arguments[0])):
+            return  # a new file: tempfile opens its folder
         for path in (arguments[position] for position in positions):
             # A name that is relative to a folder's descriptor comes from rmtree, which was checked as a whole.
             if not (event == "os.remove" and arguments[1] >= 0) and self._is_users(_resolve(path)):

@@ -66,15 +66,17 @@ class Journal:
 
     def follow(self, source: str, target: str) -> None:
         """A copy of a new file or folder, or a new name for it, is of the same kind."""
-        for names in (self.written, self.folders, self.checkpoints):
-            if source in names:
-                names.add(target)
-            if os.path.isdir(source):
-                for path in names:
-                    if path.startswith(f"{source}/"):
-                        names.add(target + path.removeprefix(source))
+        inner = (f"{top}/{name}" for top, folders, files in os.walk(source) for name in (*folders, *files))
+        for path in (source, *inner):
+            for names in (self.written, self.folders, self.checkpoints):
+                if path in names:
+                    names.add(target + path.removeprefix(source))
         if os.path.isfile(source) and (source in self.checkpoints or os.path.exists(self.shadow(source))):
             self.add_checkpoint(target)
+
+    def follow_link(self, source: str, link: str) -> None:
+        if source in self.checkpoints:
+            self.checkpoints.add(link)
 
     def remove_checkpoints(self) -> None:
         for name in self.written if any(self.buffers) else ():

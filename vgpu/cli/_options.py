@@ -8,6 +8,8 @@ from pathlib import Path
 
 from vgpu import _machine
 
+_NOT_PYTHON = {".sh": "put `bash` before it", ".ipynb": "make one with `jupyter nbconvert --to script`"}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] (script.py | -m module | -c code | command) [arguments]"
@@ -49,4 +51,6 @@ def command(arguments: argparse.Namespace) -> list[str]:
         return [program, *words[1:]]
     if name != "-" and not os.path.exists(name):
         parser.error(f"there is no script or command named {name!r}")
+    if advice := _NOT_PYTHON.get(Path(name).suffix):
+        parser.error(f"{name!r} is not a Python script: {advice}")
     return [sys.executable, *words]
