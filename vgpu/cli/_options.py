@@ -8,8 +8,11 @@ from pathlib import Path
 
 from vgpu import _machine
 
+_NOT_PYTHON = {".sh": "put `bash` before it", ".ipynb": "make one with `jupyter nbconvert --to script`"}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] (script.py | -m module | -c code | command) [arguments]"
     parser.allow_abbrev = False
     parser.add_argument("--card", metavar="NAME", help="one of `vgpu cards` (default: a100, with 80 GB)")
     parser.add_argument("--gpus", metavar="N", type=int, help="how many cards (default: 1)")
@@ -48,4 +51,6 @@ def command(arguments: argparse.Namespace) -> list[str]:
         return [program, *words[1:]]
     if name != "-" and not os.path.exists(name):
         parser.error(f"there is no script or command named {name!r}")
+    if advice := _NOT_PYTHON.get(Path(name).suffix):
+        parser.error(f"{name!r} is not a Python script: {advice}")
     return [sys.executable, *words]
