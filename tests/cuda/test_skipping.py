@@ -44,6 +44,7 @@ def booked(op, args, kwargs):
 @pytest.mark.parametrize("op", [op for op in op_db if not LEFT_OUT.search(op.full_name)], ids=full_name)
 def test_a_skipped_op_books_what_a_computed_one_does(op):
     shapes.worst_cases.clear()
+    shapes._routing = None
     has_own_half_path = re.search("norm|loss|softmax|attention|conv|mm", op.name)
     for dtype in op.supported_dtypes("cuda") & {torch.float32, *([torch.float16] if has_own_half_path else [])}:
         needs_grad = op.supports_autograd and dtype in op.supported_backward_dtypes("cuda")

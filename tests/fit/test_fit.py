@@ -109,6 +109,8 @@ SELECTION = """
     torch.nn.init.trunc_normal_(x, std=0.02, a=-0.04, b=0.04)
     assert torch.ones(512, 512, dtype=torch.long, device="cuda").sum().item() == 512 * 512
     torch.linalg.inv(x[:, :8].T @ x[:, :8])
+    column = torch.ones(4096, 1, device="cuda", dtype=torch.half)
+    assert torch.mm(column, column.T, out_dtype=torch.float32).shape == (4096, 4096)  # a Python kernel's large result
     experts = x[:, :4].argmax(1)
     assert all((experts == expert).any() for expert in range(4))
     x.split(torch.nn.functional.one_hot(experts, 4).sum(0).tolist())
@@ -121,7 +123,7 @@ SELECTION = """
 def test_shapes_that_depend_on_skipped_values_take_the_worst_case_or_an_experts_share(tmp_path):
     report, stderr = fit(tmp_path, SELECTION)
     assert f"picked {1024 * 1024}" in stderr and any("worst case" in note for note in report["notes"])
-    assert "shares 64 64 1024" in stderr and any("evenly among 64 experts" in note for note in report["notes"])
+    assert "shares 128 128 1024" in stderr and any("those of 64 experts" in note for note in report["notes"])
     report, stderr = fit(tmp_path, SELECTION, "--compute")
     assert int(re.search(r"picked (\d+)", stderr)[1]) < 2000 and not any("worst case" in n for n in report["notes"])
 

@@ -157,7 +157,8 @@ def _selected(mask: Tensor, op: str) -> int:
     # With one pick for each token, only `one_hot`'s integers tell a mask over the picks from one over the tokens.
     if _routing and mask.numel() == _routing.picks and (_routing.k > 1 or mask.dtype == torch.int64):
         even_routings.add(_routing.experts)
-        return -(-_routing.picks // _routing.experts)  # however they are routed, the experts' shares have this mean
+        # However the picks are routed, this is twice the mean share: room for the busiest expert's temporaries.
+        return -(-2 * _routing.picks // _routing.experts)
     worst_cases.add(op)
     return mask.numel()
 

@@ -85,8 +85,8 @@ class _Watch:
             )
         if shapes.even_routings:
             notes.append(
-                f"Masks over the picks of a topk were taken to share them evenly among {max(shapes.even_routings)} "
-                "experts. With uneven routing, one expert's temporaries are larger. --compute gives the real shares."
+                f"Masks over the picks of a topk were taken for those of {max(shapes.even_routings)} experts, and as a "
+                "likely worst case each got twice an even share. --compute gives the real shares."
             )
         if labels.without_gradients and not self.job.compute:
             notes.append(
