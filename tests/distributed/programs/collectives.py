@@ -1,5 +1,6 @@
 """NCCL's calls on three ranks, with so little RAM that whatever is not pinned is evicted."""
 
+import multiprocessing
 from datetime import timedelta
 
 import pytest
@@ -217,6 +218,17 @@ def check_small_sends_are_buffered():
         store.wait(["rank 0 has sent"])
         dist.recv(received[0], 0, group)
         equal(received[0], of(0, 3))
+    dist.destroy_process_group(group)
+
+
+def check_messages_that_nobody_takes_hold_up_neither_a_fork_nor_the_end():
+    group = dist.new_group()  # whose timeout is ten minutes
+    dist.barrier(group)
+    dist.send(mine(3), NEXT, group)
+    child = multiprocessing.get_context("fork").Process(target=int, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
     dist.destroy_process_group(group)
 
 

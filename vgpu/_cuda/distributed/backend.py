@@ -3,9 +3,11 @@
 import contextlib
 import copy
 import hashlib
+import math
 import os
 import socket
 import sys
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
@@ -191,8 +193,20 @@ class ProcessGroupNCCL(ProcessGroupGloo):
         return all(lane.drain(seconds) for lane in lanes)
 
     def flush(self, seconds: float | None = None) -> bool:
-        """Waits for the peers to take the messages whose sends have ended, and returns whether that is over."""
-        return all(link.flush(self, seconds) for link in list(self._links.values()))
+        """Waits for the peers to take the messages whose sends have ended, and returns whether they have."""
+        lanes = {peer: link.sends for peer, link in list(self._links.items()) if link.start_flush(self)}
+        deadline = time.monotonic() + (math.inf if seconds is None else seconds)
+        for peer, lane in lanes.items():
+            while not lane.drain(1) and time.monotonic() < deadline and not self._is_leaving_too(peer):
+                pass
+        return all(lane.drain(0) for lane in lanes.values())
+
+    def _is_leaving_too(self, peer: int) -> bool:
+        """Then it will receive no more, and may be waiting for this rank to."""
+        with contextlib.suppress(RuntimeError):  # the store may have gone with its rank
+            self.store.set(f"leaving/{self.rank()}", "")
+            return self.store.check([f"leaving/{peer}"])
+        return False
 
     def abort(self) -> None:
         self.failure_is_known = True

@@ -17,7 +17,8 @@ def _has_crashed() -> bool:
 def _deliver_messages() -> None:
     if not _has_crashed():
         for backend in list(groups.backends.values()):
-            backend.flush()
+            if not backend.flush():
+                backend.abort()
 
 
 def _end_calls() -> None:

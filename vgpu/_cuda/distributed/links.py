@@ -28,6 +28,7 @@ class Link:
         self.sends, self.receives, self._peer = Lane(), Lane(), peer
         size = os.environ.get("NCCL_BUFFSIZE", "")
         self._slot_bytes = max((int(size) if size.isdecimal() else 4 << 20) // _SLOTS, 1)
+        self._process = os.getpid()
         self._buffered: deque[tuple[Work, int]] = deque()  # sends that have ended for their caller, and their slots
 
     def exchange(self, gloo: Any, transfers: Sequence[Transfer]) -> int:
@@ -54,14 +55,17 @@ class Link:
     def lane_for(self, is_send: bool) -> Lane:
         return self.sends if is_send else self.receives
 
-    def flush(self, gloo: Any, seconds: float | None) -> bool:
-        """The buffer is on this side, so its messages would be lost with the group. A stuck lane is left alone."""
-        if not self._buffered or not self.sends.drain(GRACE_SECONDS):
-            return True
+    def start_flush(self, gloo: Any) -> bool:
+        """The buffer is on this side, so its messages would be lost with the group. Returns whether there are any.
+
+        A stuck lane is left alone, and so is a forked child's copy of the link.
+        """
+        if not self._buffered or self._process != os.getpid() or not self.sends.drain(GRACE_SECONDS):
+            return False
         job = Job("SEND")
         job.begin(lambda: self._wait_for_buffer(0, gloo.timeout))
         self.sends.submit(job)
-        return self.sends.drain(seconds)
+        return True
 
     def _wait_for_buffer(self, slots_in_use: int, timeout: timedelta) -> None:
         while sum(slots for _, slots in self._buffered) > slots_in_use:
