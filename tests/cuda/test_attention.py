@@ -196,3 +196,15 @@ def test_memory_is_linear_on_the_card_and_in_the_pool(dropout):
     scores = 4 * 4096 * 4096 * 4
     assert torch.cuda.max_memory_allocated() - before[0] < scores / 16
     assert pool.stats()["peak_resident"] - before[1] < scores / 4
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("overlapping", range(3))
+def test_rows_that_overlap(dtype, overlapping):
+    inputs = operands(dtype, queries=5, keys=5)
+    inputs[overlapping] = torch.randn(2, 4, 20, device="cuda", dtype=dtype, requires_grad=True).unfold(2, 16, 1)
+    expected = attend(None, [tensor.contiguous() for tensor in inputs])
+    tolerances = dict.fromkeys(("rtol", "atol"), 1e-4 if dtype == torch.float32 else 0.1)
+    torch.testing.assert_close(attend(None, inputs), expected, **tolerances)
+    with torch.no_grad():
+        torch.testing.assert_close(F.scaled_dot_product_attention(*inputs), expected[0], **tolerances)

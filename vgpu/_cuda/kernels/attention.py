@@ -45,10 +45,16 @@ def _check_shapes(query: Tensor, key: Tensor, value: Tensor) -> None:
         raise RuntimeError("v must have shape (batch_size, seqlen_k, num_heads_k, head_size)")
 
 
+def _has_own_rows(tensor: Tensor) -> bool:
+    """The CPU's kernel lays its results out like its operands, and goes wrong if they have a second stride of 1."""
+    *outer, (width, step) = zip(tensor.shape, tensor.stride(), strict=True)
+    return step == 1 and (width == 1 or not any(size > 1 and stride == 1 for size, stride in outer))
+
+
 def _suits_the_cpus_kernel(query: Tensor, key: Tensor, value: Tensor, options: Options) -> bool:
     if options.dropout or options.first is not None or options.last or not (query.numel() and key.numel()):
         return False
-    return query.stride()[3] == key.stride()[3] == value.stride()[3] == 1 and query.shape[3] == value.shape[3]
+    return query.shape[3] == value.shape[3] and all(map(_has_own_rows, (query, key, value)))
 
 
 def _faster(*tensors: Tensor) -> Sequence[Tensor]:

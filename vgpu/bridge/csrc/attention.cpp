@@ -34,7 +34,8 @@ void add_settings(Question& question) {
 }
 
 bool is_plain_operand(const at::Tensor& tensor) {
-  return tensor.scalar_type() == c10::kFloat && tensor.dim() == 4 && tensor.numel() > 0 && tensor.stride(3) == 1;
+  return tensor.scalar_type() == c10::kFloat && tensor.dim() == 4 && tensor.numel() > 0 && tensor.stride(3) == 1 &&
+         std::ranges::count(tensor.strides(), 1) == 1;
 }
 
 }  // namespace
