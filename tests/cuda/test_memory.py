@@ -76,6 +76,13 @@ def test_reductions_take_the_recorded_scratch():
     assert peak_of(flat.sum) == 4 + 256 + 4
 
 
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+def test_scratch_is_sized_for_numbers_too():
+    x = torch.zeros(256, 256, device="cuda")
+    x[:, ::2].copy_(3.0)
+    assert x.mean().item() == 1.5 and torch.sum(x[0, 0].clone(), 0, out=torch.empty_like(x)).item() == 3
+
+
 def scratch_that_does_not_fit():
     rows = torch.empty(32, 256, 768, device="cuda")
     torch.cuda.empty_cache()

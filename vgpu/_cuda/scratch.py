@@ -12,10 +12,10 @@ from torch import Tensor
 
 from vgpu._cuda import cards
 from vgpu._cuda.call import Call
+from vgpu._cuda.dtypes import HALVES
 from vgpu.bridge._recipe import Scratch
 
 _Sizes = Callable[[Call], Iterator[int]]
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 class Entry(NamedTuple):
@@ -68,7 +68,7 @@ def _partial_results(source: Tensor, dims: list[int], accumulator: int) -> Itera
     across, down = (inputs, outputs) if along_rows else (outputs, inputs)
     vector = 1
     if along_rows and reduced == [(inputs, 1)] and inputs >= 128:
-        across //= 8 if source.dtype in _HALVES else 4
+        across //= 8 if source.dtype in HALVES else 4
     elif not along_rows and kept[0][1] == 1:
         vector = math.gcd(4, kept[0][0], *(stride for _, stride in reduced + kept[1:]))
         across //= vector
@@ -90,14 +90,14 @@ def _partial_results(source: Tensor, dims: list[int], accumulator: int) -> Itera
 @_takes(Scratch.ALWAYS, "max", "min", "argmax", "argmin", "var", "std", "var_mean", "std_mean")
 def _reduction(call: Call) -> Iterator[int]:
     source, dim = call["self"], call.get("dim")
-    if "other" in call.parameters:
+    if "other" in call.parameters or not source.dim():
         return
     dtype = call.dtype("dtype") or source.dtype
     if call.name in ("sum", "nansum", "prod") and not (
         call.get("dtype") or dtype.is_floating_point or dtype.is_complex
     ):
         dtype = torch.int64
-    if dtype != source.dtype and not (source.dtype in _HALVES and dtype == torch.float32):
+    if dtype != source.dtype and not (source.dtype in HALVES and dtype == torch.float32):
         yield source.numel() * dtype.itemsize  # the input is converted first
     holds_more = call.name.startswith(("arg", "var", "std")) or (call.name in ("max", "min") and dim is not None)
     dims = [dim] if isinstance(dim, int) else dim or range(source.dim())
@@ -124,7 +124,7 @@ def _contiguous_copies(call: Call) -> Iterator[int]:
 @_takes(Scratch.UNLESS_DENSE, "copy_")
 def _staging(call: Call) -> Iterator[int]:
     """Only dense bytes cross between devices."""
-    if call["self"].device != call["src"].device:
+    if isinstance(call["src"], Tensor) and call["self"].device != call["src"].device:
         yield call["self"].nbytes
 
 
