@@ -256,7 +256,11 @@ def test_compile_trains_correctly_and_says_once_that_it_makes_no_triton():
                 with torch.autocast("cuda"):
                     model(x)[..., 0].sum().backward()
         torch.testing.assert_close(twin.linear1.weight.grad, layer.linear1.weight.grad, atol=1e-2, rtol=1e-2)
+        weight = torch.ones(3, device="cuda", requires_grad=True)
+        torch.compile(lambda: (weight * weight).sum().backward())()
+        assert weight.grad.tolist() == [2, 2, 2]
     """)
+    assert "UserWarning" not in result.stderr
     assert result.stderr.count("no Triton code") == 1 and "triton not found" not in result.stderr
 
 

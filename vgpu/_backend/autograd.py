@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C._dynamo import eval_frame
 
 from vgpu.bridge._library import library
 
@@ -35,4 +36,8 @@ class _Engine(torch._C._ImperativeEngine):  # type: ignore[name-defined,misc]
 
 
 def install() -> None:
+    # Or torch.compile would trace the method, and with it the bridge's loader. What the method calls is still compiled.
+    actions = eval_frame._FrameAction
+    skip = eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
+    eval_frame.set_code_exec_strategy(_Engine.run_backward.__code__, skip)
     torch.autograd.Variable._execution_engine = _Engine()  # type: ignore[attr-defined]
