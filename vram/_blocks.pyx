@@ -185,7 +185,7 @@ cdef Block* next_fit(Heap* heap, Block* block) noexcept nogil:
 
 
 cdef Block* split(Heap* heap, Block* block, size_t size) noexcept nogil:
-    """Cut a block that is not free after `size` bytes. Returns the rest, which is not free either."""
+    """Cut a block after `size` bytes, and return the rest, which is not free. The bins are the caller's job."""
     cdef Block* rest = new_record(heap)
     if rest != NULL:
         rest.segment, rest.address, rest.size = block.segment, block.address + size, block.size - size

@@ -1,6 +1,7 @@
 # A ledger's records. Declarations only: there is no module of this name.
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.string cimport memset
 
 from vram._api cimport VRAM_ALL, vram_error, vram_ledger_stats, vram_stat
 from vram._blocks cimport Block, Heap
@@ -86,6 +87,11 @@ cdef struct Ledger:
     Segment nowhere
     Block nothing  # the entry for zero bytes
     Failure first_failure
+
+
+cdef inline void plain_request(Request* request, size_t nbytes, uint64_t stream) noexcept nogil:
+    memset(request, 0, sizeof(Request))
+    request.nbytes, request.stream = nbytes, stream
 
 
 cdef inline void rise(vram_stat* stat, int64_t amount) noexcept nogil:

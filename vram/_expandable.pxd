@@ -4,7 +4,6 @@ from vram._blocks cimport Block
 from vram._books cimport Cache, Ledger, Request
 
 # All need the ledger's lock.
-cdef size_t page_size(Ledger* ledger, int kind) noexcept nogil
 cdef size_t range_size(Ledger* ledger, size_t page, size_t least) noexcept nogil
 cdef void list_unmapped(Cache* cache, Block* block) noexcept nogil
 cdef Block* best_grown_fit(Cache* cache, Block* block) noexcept nogil

@@ -3,15 +3,16 @@
 from libc.errno cimport ENOMEM
 from libc.stdint cimport SIZE_MAX, uint32_t
 from libc.stdlib cimport calloc, free
-from libc.string cimport memset
 
 from vram cimport _blocks, _booking, _errors, _expandable, _history, _os, _segments
 from vram._api cimport vram_ledger_stats, vram_stat
-from vram._books cimport PENDING, SHARED, UNMAPPED, Cache, Segment, driver_free, segment_of
+from vram._books cimport PENDING, SHARED, UNMAPPED, Cache, Segment, driver_free, plain_request, segment_of
 from vram._os cimport spin_lock as lock, spin_unlock as unlock
 
-cdef enum:
-    STAT_COUNT = 9 * 3 + 2  # the vram_stat records that vram_ledger_stats begins with
+
+cdef extern from * nogil:
+    # The vram_stat records that vram_ledger_stats begins with.
+    int STAT_COUNT "(offsetof(vram_ledger_stats, num_alloc_retries) / sizeof(vram_stat))"
 
 cdef Ledger* ledgers = NULL
 cdef int ledgers_lock = 0  # taken before any ledger's lock
@@ -28,7 +29,7 @@ cdef Ledger* create(size_t total, size_t context, int device, bint unlimited) no
     ledger.references = 1
     ledger.stats.total = ledger.allowed = total
     ledger.context, ledger.device, ledger.unlimited = context, device, unlimited
-    ledger.next_address = <char*>((<size_t>device + 1) << 44)
+    ledger.next_address = <char*>((<size_t>device + 1) << 48)
     ledger.nowhere.ledger, ledger.nothing.segment = ledger, &ledger.nowhere
     lock(&ledgers_lock)
     ledger.next, ledgers = ledgers, ledger
@@ -144,11 +145,6 @@ cdef Block* book_request(Ledger* ledger, Request* request, vram_error* error) no
     ledger.references += entry != NULL
     unlock(&ledger.lock)
     return entry
-
-
-cdef inline void plain_request(Request* request, size_t nbytes, uint64_t stream) noexcept nogil:
-    memset(request, 0, sizeof(Request))
-    request.nbytes, request.stream = nbytes, stream
 
 
 cdef void* book(void* ledger, size_t nbytes, uint64_t stream, vram_error* error) noexcept nogil:

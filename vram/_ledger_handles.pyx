@@ -1,7 +1,6 @@
 """Python objects that own a ledger or one of its entries."""
 
 from libc.stdint cimport SIZE_MAX, uint64_t
-from libc.string cimport memset
 
 from vram cimport _books, _history, _ledger, _os, _snapshot, _table
 from vram._api cimport vram_api, vram_error, vram_ledger_stats
@@ -101,8 +100,7 @@ cdef class Ledger:
 
     def book(self, size_t nbytes, uint64_t stream=0):
         cdef _books.Request request
-        memset(&request, 0, sizeof(request))
-        request.nbytes, request.stream = nbytes, stream
+        _books.plain_request(&request, nbytes, stream)
         return book_entry(self, &request)
 
     def empty_cache(self):
@@ -159,6 +157,7 @@ cdef class Ledger:
         lock(&self.books.lock)
         if forget:
             _history.clear(history)
+            self.books.first_failure.event = 0
         cdef bint done = _history.set_limit(history, limit)
         history.actions = actions
         _os.poke(&history.context, level)

@@ -1,7 +1,6 @@
 """What following a real card's recording needs of a ledger, beyond what a running program does."""
 
 from libc.stdint cimport uint64_t
-from libc.string cimport memset
 
 from vram cimport _blocks, _booking, _books, _expandable, _segments
 from vram._api cimport VRAM_ALL, VRAM_LARGE_POOL, VRAM_SMALL_POOL
@@ -61,8 +60,7 @@ def restore(Ledger ledger, size_t address, list blocks, *, uint64_t stream=0, bi
 
 def book(Ledger ledger, size_t nbytes, uint64_t stream=0, size_t segment_address=0, size_t tie=0):
     cdef _books.Request request
-    memset(&request, 0, sizeof(request))
-    request.nbytes, request.stream = nbytes, stream
+    _books.plain_request(&request, nbytes, stream)
     request.segment_address, request.tie = <char*>segment_address, <char*>tie
     return book_entry(ledger, &request)
 
