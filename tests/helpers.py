@@ -1,4 +1,5 @@
 import os
+import resource
 import subprocess
 import sys
 import textwrap
@@ -40,6 +41,10 @@ def write(path, source):
 def process_memory(field="VmRSS"):
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) * KiB for line in lines if line.startswith(f"{field}:"))
+
+
+def bytes_from_disk():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512
 
 
 def spill_files(folder):

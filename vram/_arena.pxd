@@ -13,14 +13,14 @@ cdef enum State:
 
 
 cdef struct Frame:
-    Frame* prev  # in one of the pager's lists
+    Frame* prev  # in one of the pager's lists, or the page cache's
     Frame* next
     Arena* arena  # `arena` and `address` are set by the first pin
     char* address
     size_t pinner  # the thread that holds all the pins, if all of them only read; else 0
     uint32_t pins
     State state
-    bint leaving  # is in that list
+    bint leaving, kept  # is in that list
     bint on_disk  # has space in the spill file
     bint moved  # got its memory from another frame, so is a mapping of its own
     History history

@@ -15,8 +15,8 @@ API_ADDRESS = <size_t>api
 
 
 cdef class PoolHandle:
-    def __cinit__(self, size_t size, size_t ram, size_t ceiling, bytes spill_dir):
-        self.pool = _registry.create(size, ram, ceiling, spill_dir)
+    def __cinit__(self, size_t size, size_t ram, size_t spare, bytes spill_dir):
+        self.pool = _registry.create(size, ram, spare, spill_dir)
         if self.pool == NULL:
             raise MemoryError("no host memory for a new pool")
 
@@ -39,9 +39,9 @@ cdef class PoolHandle:
         block.nbytes = nbytes
         return block
 
-    def set_budget(self, size_t ram, size_t ceiling):
+    def set_budget(self, size_t ram, size_t spare):
         with nogil:
-            _pool.set_budget(<_registry.Pool*>self.pool, ram, ceiling)
+            _pool.set_budget(<_registry.Pool*>self.pool, ram, spare)
 
     def empty_cache(self):
         with nogil:

@@ -84,7 +84,7 @@ cdef walk_blocks(Arena* arena, count, list free_blocks):
         require(arena.users[i] == users.get(i, 0), "a frame counts the blocks that hold data on it")
 
 
-cdef walk_frames(Arena* arena, count, list idle, list leaving, list cached):
+cdef walk_frames(Arena* arena, count, list idle, list leaving, list cached, list kept):
     cdef Frame* frame
     cdef size_t i
     for i in range(arena.frame_count):
@@ -95,6 +95,9 @@ cdef walk_frames(Arena* arena, count, list idle, list leaving, list cached):
         require(frame.state == SPILLED or not (frame.waiting_at or frame.ahead_at), "only spilled frames are awaited")
         require(not frame.job.submitted or frame.state == SPILLED or frame.leaving, "no job is on a frame in use")
         count["awaited"] += (frame.waiting_at > 0) + (frame.ahead_at > 0)
+        if frame.kept:
+            require(frame.state == SPILLED, "only spilled frames are left in the page cache")
+            kept.append(<size_t>frame)
         if frame.state == EMPTY:
             require(not frame.pins and not frame.on_disk and not frame.moved, "an empty frame holds nothing")
             continue
@@ -119,11 +122,11 @@ def check(PoolHandle handle):
     """Raise AssertionError if the pool's books are wrong. Returns its free blocks as (size, address)."""
     cdef Pool* pool = <Pool*>handle.pool
     cdef Arena* arena = pool.arenas
-    count, idle, leaving, cached, free_blocks = Counter(), [], [], [], ([], [])
+    count, idle, leaving, cached, kept, free_blocks = Counter(), [], [], [], [], ([], [])
     while arena != NULL:
         require(<size_t>arena.base % pool.pager.frames.frame_bytes == 0, "arenas are aligned to frames")
         walk_blocks(arena, count, free_blocks[arena.heap - pool.heaps])
-        walk_frames(arena, count, idle, leaving, cached)
+        walk_frames(arena, count, idle, leaving, cached, kept)
         arena = arena.next
     for i in range(2):
         require(sorted(free_blocks[i]) == listed_blocks(&pool.heaps[i]), "the bins hold exactly the free blocks")
@@ -131,6 +134,7 @@ def check(PoolHandle handle):
     require(sorted(leaving) == listed_frames(&pool.pager.leaving), "the leaving list is right")
     require(count["awaited"] == awaited_frames(&pool.pager.prefetcher), "the prefetcher holds the awaited frames")
     require(sorted(cached) == listed_frames(&pool.pager.cached), "the cached list is right")
+    require(sorted(kept) == listed_frames(&pool.pager.page_cache.kept), "the page cache's list is right")
     stats = handle.stats()
     for name in ("allocated", "blocks", "scratch", "reserved"):
         require(stats[name] == count[name], f"{name} is right")

@@ -54,6 +54,7 @@ cdef int open_spill_file(const char* folder, int* fd) noexcept nogil
 cdef void close_file(int fd) noexcept nogil
 cdef int write_file(int fd, size_t offset, char* data, size_t nbytes) noexcept nogil
 cdef int read_file(int fd, size_t offset, char* data, size_t nbytes) noexcept nogil
+cdef void uncache(int fd, size_t offset, size_t nbytes) noexcept nogil
 cdef int late_write_error(int fd) noexcept nogil
 cdef int allocate_space(int fd, size_t offset, size_t nbytes) noexcept nogil
 cdef void punch_hole(int fd, size_t offset, size_t nbytes) noexcept nogil

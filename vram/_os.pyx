@@ -53,6 +53,8 @@ cdef extern from * nogil:
 
 
 cdef extern from "<fcntl.h>" nogil:
+    int POSIX_FADV_DONTNEED
+    int posix_fadvise(int, size_t, size_t, int)
     int posix_fallocate(int, size_t, size_t)
 
 cdef extern from "<signal.h>" nogil:
@@ -179,6 +181,11 @@ cdef int write_file(int fd, size_t offset, char* data, size_t nbytes) noexcept n
 
 cdef int read_file(int fd, size_t offset, char* data, size_t nbytes) noexcept nogil:
     return transfer(fd, offset, data, nbytes, False)
+
+
+cdef void uncache(int fd, size_t offset, size_t nbytes) noexcept nogil:
+    """Drop a range from the page cache. Pages that the disk does not have yet stay, and start on their way."""
+    posix_fadvise(fd, offset, nbytes, POSIX_FADV_DONTNEED)
 
 
 cdef int late_write_error(int fd) noexcept nogil:

@@ -4,6 +4,7 @@ from vram._api cimport vram_error
 from vram._arena cimport PRIVATE, Arena, Frame, FrameList, append, in_ram, remove
 from vram._courier cimport Courier
 from vram._frames cimport Frames
+from vram._page_cache cimport PageCache
 from vram._prefetch cimport Prefetcher
 from vram._reuse cimport record_use
 
@@ -23,10 +24,12 @@ cdef struct Pager:
     uint64_t hits, misses, wait_nanoseconds
     Courier writer
     Prefetcher prefetcher
+    PageCache page_cache
 
 
 # The caller holds the pool's lock. Frame ranges include both ends.
-cdef void init(Pager* pager, unsigned frame_shift, size_t ram, size_t ceiling) noexcept nogil
+cdef void init(Pager* pager, unsigned frame_shift, size_t ram, size_t spare) noexcept nogil
+cdef void set_budget(Pager* pager, size_t ram, size_t spare) noexcept nogil
 cdef void destroy(Pager* pager) noexcept nogil
 cdef void stop_threads(Pager* pager) noexcept nogil
 cdef void claim(Pager* pager, Arena* arena, size_t first, size_t last) noexcept nogil

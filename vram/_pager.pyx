@@ -2,7 +2,7 @@
 
 from libc.stdint cimport uint64_t
 
-from vram cimport _courier, _frames, _os, _prefetch
+from vram cimport _courier, _frames, _os, _page_cache, _prefetch
 from vram._api cimport VRAM_READ, VRAM_WRITE, vram_error
 from vram._arena cimport EMPTY, MAPPED, PRIVATE, SPILLED, Arena, Frame, append, file_offset, in_ram, remove
 from vram._reuse cimport next_use, record_use
@@ -14,11 +14,18 @@ cdef enum:
     LEAVING_SHARE = 32  # and about one part in this many of the budget: choosing early is choosing less well
 
 
-cdef void init(Pager* pager, unsigned frame_shift, size_t ram, size_t ceiling) noexcept nogil:
-    pager.frames.frame_bytes = <size_t>1 << frame_shift
-    pager.limit, pager.ceiling = ram >> frame_shift, max(ram, ceiling) >> frame_shift
+cdef void init(Pager* pager, unsigned frame_shift, size_t ram, size_t spare) noexcept nogil:
+    pager.frames.frame_bytes = pager.page_cache.frame_bytes = <size_t>1 << frame_shift
+    set_budget(pager, ram, spare)
     _courier.init(&pager.writer, _os.write_file, pager.frames.frame_bytes, 1)  # a file takes one write at a time
     _prefetch.init(&pager.prefetcher, pager.frames.frame_bytes)
+
+
+cdef void set_budget(Pager* pager, size_t ram, size_t spare) noexcept nogil:
+    """`spare` is half of the available memory. With its part of the page cache, the pool may take three quarters."""
+    cdef size_t frame_bytes = pager.frames.frame_bytes
+    pager.limit, pager.ceiling = ram // frame_bytes, max(ram, spare) // frame_bytes
+    pager.page_cache.room = (max(ram, spare + spare // 2) - ram) // frame_bytes
 
 
 cdef void destroy(Pager* pager) noexcept nogil:
@@ -98,8 +105,14 @@ cdef int evict(Pager* pager, Frame* heir, vram_error* error) noexcept nogil:
             return -1
         pager.writing_out = True
     _frames.make_spilled(&pager.frames, frame, heir)
+    _page_cache.admit(&pager.page_cache, frame, pager.clock)
     _prefetch.expect(&pager.prefetcher, frame, pager.clock)
     return 0
+
+
+cdef inline void stop_expecting(Pager* pager, Frame* frame) noexcept nogil:
+    _prefetch.forget(&pager.prefetcher, frame)
+    _page_cache.withdraw(&pager.page_cache, frame)
 
 
 cdef int shrink(Pager* pager, size_t room, Frame* heir, vram_error* error) noexcept nogil:
@@ -112,7 +125,7 @@ cdef int shrink(Pager* pager, size_t room, Frame* heir, vram_error* error) noexc
 
 cdef int bring_in(Pager* pager, Frame* frame, bint writing, vram_error* error) noexcept nogil:
     if frame.state == SPILLED:
-        _prefetch.forget(&pager.prefetcher, frame)
+        stop_expecting(pager, frame)
     if pager.frames.resident >= pager.ceiling and not evictable(pager):
         # One op wants more than the machine can spare. The system pages its windows in and out as it runs.
         return 0 if frame.state == MAPPED else _frames.make_mapped(&pager.frames, frame, False, error)
@@ -152,7 +165,7 @@ cdef void disown(Pager* pager, Arena* arena, size_t first, size_t last) noexcept
         if arena.users[i] or frame.state == EMPTY:
             continue
         if frame.state == SPILLED:
-            _prefetch.forget(&pager.prefetcher, frame)
+            stop_expecting(pager, frame)
         else:
             unlist(pager, frame)
         if frame.state == PRIVATE:

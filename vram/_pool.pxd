@@ -10,6 +10,6 @@ cdef enum:  # Block.flags
     DOOMED = 4  # freed while pinned
 
 
-cdef void set_budget(Pool* pool, size_t ram, size_t ceiling) noexcept nogil
+cdef void set_budget(Pool* pool, size_t ram, size_t spare) noexcept nogil
 cdef void free_block(void* block) noexcept nogil
 cdef void fill(vram_api* table) noexcept nogil

@@ -176,10 +176,10 @@ cdef inline void return_to_budget(Pool* pool) noexcept nogil:
         announce_spilling(pool)
 
 
-cdef void set_budget(Pool* pool, size_t ram, size_t ceiling) noexcept nogil:
+cdef void set_budget(Pool* pool, size_t ram, size_t spare) noexcept nogil:
     lock(&pool.lock)
     pool.stats.ram = ram
-    pool.pager.limit, pool.pager.ceiling = ram >> pool.frame_shift, max(ram, ceiling) >> pool.frame_shift
+    _pager.set_budget(&pool.pager, ram, spare)
     return_to_budget(pool)
     unlock(&pool.lock)
 

@@ -20,6 +20,6 @@ cdef struct Pool:
     Heap heaps[2]  # small and large blocks, apart so that a small one does not keep a large one's frame alive
 
 
-cdef Pool* create(size_t size, size_t ram, size_t ceiling, const char* spill_dir) noexcept nogil
+cdef Pool* create(size_t size, size_t ram, size_t spare, const char* spill_dir) noexcept nogil
 cdef void destroy(Pool* pool) noexcept nogil
 cdef void* find_block(const char* start, size_t nbytes) noexcept nogil

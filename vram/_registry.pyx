@@ -17,7 +17,7 @@ cdef Pool* pools = NULL
 cdef _os.pthread_mutex_t pools_lock  # taken before any pool's lock
 
 
-cdef Pool* create(size_t size, size_t ram, size_t ceiling, const char* spill_dir) noexcept nogil:
+cdef Pool* create(size_t size, size_t ram, size_t spare, const char* spill_dir) noexcept nogil:
     """A retained pool, or NULL if there is no memory for its record."""
     global pools
     cdef Pool* pool = <Pool*>calloc(1, sizeof(Pool))
@@ -33,7 +33,7 @@ cdef Pool* create(size_t size, size_t ram, size_t ceiling, const char* spill_dir
     pool.frame_shift = LARGEST_FRAME_SHIFT
     while pool.frame_shift > SMALLEST_FRAME_SHIFT and min(size, ram) >> pool.frame_shift < FEWEST_FRAMES:
         pool.frame_shift -= 1
-    _pager.init(&pool.pager, pool.frame_shift, ram, ceiling)
+    _pager.init(&pool.pager, pool.frame_shift, ram, spare)
     pool.nowhere.pool, pool.nowhere.heap = pool, &pool.heaps[0]
     lock(&pools_lock)
     pool.next, pools = pools, pool

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.helpers import ROOT, MiB, drop_page_cache, process_memory, python, spill_files
-from vram import VirtualVRAM
+from tests.helpers import ROOT, MiB, bytes_from_disk, drop_page_cache, process_memory, python, spill_files
+from vram import VirtualVRAM, _host
 
 
 def filled(vram, count, nbytes=4 * MiB):
@@ -22,6 +22,12 @@ def filled(vram, count, nbytes=4 * MiB):
 
 def intact(blocks):
     return all((np.frombuffer(b.view(readonly=True), np.uint8) == value).all() for value, b in enumerate(blocks))
+
+
+def is_cached(block):
+    answer = ctypes.c_ubyte()
+    assert ctypes.CDLL(None).mincore(ctypes.c_void_p(block.address), 1, ctypes.byref(answer)) == 0
+    return answer.value & 1
 
 
 def test_data_beyond_the_budget_goes_to_disk_and_comes_back():
@@ -94,17 +100,28 @@ def test_a_loop_is_read_ahead_from_a_cold_disk():
     for _ in range(3):
         assert intact(blocks)
     drop_page_cache(spill_files(vram.spill_dir))
-
-    def is_cached(block):
-        answer = ctypes.c_ubyte()
-        assert ctypes.CDLL(None).mincore(ctypes.c_void_p(block.address), 1, ctypes.byref(answer)) == 0
-        return answer.value & 1
-
     if sum(map(is_cached, blocks)) > 16:
         pytest.skip("this file system keeps its page cache")
     assert intact(blocks[:20])
     assert eventually(lambda: all(map(is_cached, blocks[34:42])))
     assert vram.stats()["peak_resident"] == 32 * MiB
+
+
+def test_the_page_cache_keeps_only_what_the_machine_can_spare_and_what_is_in_use(monkeypatch):
+    monkeypatch.setattr(_host, "default_ram", lambda: 128 * MiB)
+    vram = VirtualVRAM(ram="32MiB")  # so 16 frames are resident, 80 may be cached, and 64 are read ahead
+    blocks = filled(vram, 256, 2 * MiB)
+    assert intact(blocks)
+    drop_page_cache(spill_files(vram.spill_dir))
+    if sum(map(is_cached, blocks)) > 128:
+        pytest.skip("this file system keeps its page cache")
+    for _ in range(3):
+        assert intact(blocks)
+    assert 64 < sum(map(is_cached, blocks)) <= 160
+    for _ in range(20):
+        assert intact(blocks[:90])
+    before = bytes_from_disk()
+    assert intact(blocks[:90]) and bytes_from_disk() - before < 32 * MiB
 
 
 def test_alternating_states_take_few_mappings():
