@@ -157,8 +157,7 @@ def _check_idle(key: str, tokens: _Tokens) -> None:
             )
         _require(backend == "native", "Unknown allocator backend, options are native and cudaMallocAsync")
     else:
-        tokens.value()
-        raise ValueError(f"Unrecognized key '{key}' in CUDA allocator config.")
+        raise ValueError(f"Unrecognized key '{key}' in Accelerator allocator config.")
 
 
 def parse(text: str, earlier: Settings = DEFAULTS) -> Settings:

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.cuda.opinfo_exceptions import ERROR_INPUTS, LISTED, UNLISTED
 from tests.device.compare import copy_to, seed, tensors
+from vgpu._cuda.widening import SLOW_HALVES
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -80,7 +81,8 @@ def on_host(sample, dtype, wide):
 
 def reference(op, sample, dtype):
     """The CPU's results, in a wider dtype where it lacks this one."""
-    if re.search("addbmm|grid_sample", op.name) and dtype in WIDER:  # the CPU rounds each matrix, or coordinate
+    # The CPU rounds each matrix, or coordinate.
+    if (op.name == "addbmm" and dtype in SLOW_HALVES) or ("grid_sample" in op.name and dtype in WIDER):
         return run(op, *on_host(sample, dtype, WIDER[dtype])), True
     try:
         return run(op, *on_host(sample, dtype, dtype)), False

@@ -1,8 +1,9 @@
-"""PYTORCH_CUDA_ALLOC_CONF, against torch's own parser where a build without CUDA has it."""
+"""PYTORCH_CUDA_ALLOC_CONF, against torch's own parser."""
 
 import json
 
 import pytest
+import torch
 
 from tests.helpers import MiB, python
 from vram._alloc_conf import DEFAULTS, from_environment, parse
@@ -13,7 +14,6 @@ COMMON = [
     "max_split_size_mb:128MB",
     "max_split_size_mb:19",
     "max_split_size_mb:abc",
-    "max_split_size_mb=128",
     "max_non_split_rounding_mb:5",
     "large_segment_size_mb:10",
     "max_split_size_mb:30,large_segment_size_mb:40",
@@ -29,12 +29,15 @@ COMMON = [
     "roundup_power2_divisions:[256:1,>:4",
     "pinned_use_background_threads:1",
 ]
+# Only a CUDA build knows every key, so only it refuses the others.
+UNKNOWN = ["max_split_size_mb=128", "fast:1", "max_split_size_mb:64,fast", "fast:[1", "backend"]
 
 
 def test_errors_are_torchs():
+    texts = COMMON + (UNKNOWN if torch.version.cuda else [])
     verdicts = python(f"""
         import json, torch
-        for text in {COMMON!r}:
+        for text in {texts!r}:
             torch._C._accelerator_setAllocatorSettings("large_segment_size_mb:20")
             try:
                 torch._C._accelerator_setAllocatorSettings(text)
@@ -42,7 +45,7 @@ def test_errors_are_torchs():
             except Exception as error:
                 print(json.dumps([type(error).__name__, str(error).split("PyTorch. ")[-1]]))
     """).stdout.splitlines()
-    for text, verdict in zip(COMMON, map(json.loads, verdicts), strict=True):
+    for text, verdict in zip(texts, map(json.loads, verdicts), strict=True):
         if verdict is None:
             assert parse(text).text == text
             continue
@@ -54,7 +57,8 @@ def test_errors_are_torchs():
 @pytest.mark.parametrize(
     ("text", "kind", "message"),
     [
-        ("expandable_segment:True", ValueError, "Unrecognized key 'expandable_segment' in CUDA allocator config"),
+        ("expandable_segment:True", ValueError, "Unrecognized key 'expandable_segment' in Accelerator allocator"),
+        ("max_split_size_mb=128", ValueError, "Unrecognized key 'max_split_size_mb=128'"),
         ("backend:fast", ValueError, "Unknown allocator backend"),
         ("backend:cudaMallocAsync", NotImplementedError, "Use backend:native"),
         ("per_process_memory_fraction:2", ValueError, "per_process_memory_fraction is invalid"),

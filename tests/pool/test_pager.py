@@ -117,7 +117,7 @@ def test_the_page_cache_keeps_only_what_the_machine_can_spare_and_what_is_in_use
         pytest.skip("this file system keeps its page cache")
     for _ in range(3):
         assert intact(blocks)
-    assert 64 < sum(map(is_cached, blocks)) <= 160
+    assert 64 < sum(map(is_cached, blocks)) < 200  # the system reads ahead a little too
     for _ in range(20):
         assert intact(blocks[:90])
     before = bytes_from_disk()
