@@ -1,8 +1,9 @@
 """Where the virtual card departs from OpInfo. Dtypes are regular expressions. docs/cuda.md repeats the list."""
 
 LISTED = {
-    # Listed by default, but torch has it for the CPU only, and a card refuses it too.
+    # Listed by default, but torch has them for the CPU only, and a card refuses them too.
     "sparse.mm.reduce": ".*",
+    "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu": ".*",
     # For the infinity norm, the CPU's gradient is NaN and the card's is finite.
     "renorm": "complex64",
 }

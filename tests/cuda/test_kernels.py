@@ -318,3 +318,10 @@ def test_ordinary_training_is_deterministic():
         logits = F.adaptive_avg_pool2d(nn.Conv2d(3, 4, 3).cuda()(x), 1).flatten(1).cumsum(1)
         F.cross_entropy(logits, torch.tensor([0, 1], device="cuda")).backward()
         assert randn(3).median().isfinite()
+
+
+def test_ldexp_takes_an_exponent_whose_power_alone_would_overflow():
+    x, exponent = torch.tensor([2.0**-120, 3.0]), torch.tensor([200, -1], dtype=torch.int32)
+    expected, x, exponent = torch.ldexp(x, exponent), x.cuda(), exponent.cuda()
+    for result in (torch.ldexp(x, exponent), torch.ldexp(x, exponent, out=x.new_empty(2)), x.ldexp_(exponent)):
+        assert torch.equal(result.cpu(), expected)

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 LEFT_OUT = re.compile(
     r"^(cov|linalg.eig|masked_scatter|index_fill|to_sparse|.*ctc_loss|.*max_unpool2d.grad"  # depend on values
-    r"|sparse.mm.reduce|jiterator.*"  # run on no card, or on the host
+    r"|sparse.mm.reduce|.*_for_cpu|jiterator.*"  # run on no card, or on the host
     r"|.*embedding_bag)$"  # its Meta kernel gives an index for each bag that the CPU's kernel leaves out
 )
 

@@ -27,6 +27,8 @@ _HOST_COMPOSITES = {
     "convolution_backward",
     "copy_",
     "kaiser_window",
+    "ldexp",
+    "ldexp_",
     "mkldnn_convolution",
     "mode.values",
 }

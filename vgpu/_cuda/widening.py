@@ -50,6 +50,8 @@ for _dtypes, _names in _TABLE:
         DTYPES.setdefault(_name, set()).update(_dtypes)
 
 SPARSE_DTYPES = {**dict.fromkeys("mm addmm addmv _sparse_sparse_matmul _coalesce".split(), HALVES), "add": (HALF,)}
+if torch.__version__ >= "2.14":
+    SPARSE_DTYPES["sparse_sampled_addmm"] = HALVES
 
 WIDE_RESULTS = {"native_layer_norm": 0b110}
 WIDE_ARGUMENTS = {"native_layer_norm_backward": ("mean", "rstd")}

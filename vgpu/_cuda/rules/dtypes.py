@@ -25,7 +25,6 @@ _LACKING = (
     ("igamma_cuda", HALVES, ("igamma", "igamma_")),
     ("igammac_cuda", HALVES, ("igammac", "igammac_")),
     ("histc", HALVES, ("histc",)),
-    ("angle_cuda", HALVES, ("angle",)),
 )
 
 
@@ -45,6 +44,8 @@ def _refuse(kernel: str, dtypes: tuple[torch.dtype, ...], ops: tuple[str, ...]) 
 
 for _entry in _LACKING:
     _refuse(*_entry)
+if torch.__version__ < "2.14":
+    _refuse("angle_cuda", HALVES, ("angle",))
 
 
 @rule("scatter_reduce", "scatter_reduce_", dtypes=[torch.bool])
