@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 MiB = 1 << 20
 OCTAVES = 16
 _LARGEST = 2**64 - 1
+_FORMAT = "Write settings as key:value,key:value."
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 # Checked, but they change no figure: they concern host memory, locks or graph capture.
@@ -79,8 +80,7 @@ class _Tokens:
     def take(self) -> str:
         if not self.more():
             raise RuntimeError(
-                f"Index out of bounds in ConfigTokenizer: the allocator settings {self.text!r} end too soon. "
-                "Write them as key:value,key:value."
+                f"Index out of bounds in ConfigTokenizer: the allocator settings {self.text!r} end too soon. {_FORMAT}"
             )
         self.index += 1
         return self.tokens[self.index]
@@ -157,7 +157,7 @@ def _check_idle(key: str, tokens: _Tokens) -> None:
             )
         _require(backend == "native", "Unknown allocator backend, options are native and cudaMallocAsync")
     else:
-        raise ValueError(f"Unrecognized key '{key}' in Accelerator allocator config.")
+        raise ValueError(f"Unrecognized key '{key}' in Accelerator allocator config. {_FORMAT}")
 
 
 def parse(text: str, earlier: Settings = DEFAULTS) -> Settings:
