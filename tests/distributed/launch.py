@@ -11,6 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.helpers import ROOT
@@ -45,7 +46,13 @@ def started(*arguments, env=None):
         stderr=subprocess.STDOUT,
         text=True,
         cwd=ROOT,
-        env={**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **(env or {})},
+        env={
+            **os.environ,
+            "OMP_NUM_THREADS": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "PYTHONFAULTHANDLER": "1",
+            **(env or {}),
+        },
         start_new_session=True,
     )
     try:
@@ -56,8 +63,19 @@ def started(*arguments, env=None):
             process.communicate()
 
 
+def wait_for(process):
+    """Returns its output. If it hangs, that ends with the stack of every thread of every rank."""
+    try:
+        return process.communicate(timeout=300)[0]
+    except subprocess.TimeoutExpired:
+        for stuck in [*psutil.Process(process.pid).children(recursive=True), psutil.Process(process.pid)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                stuck.send_signal(signal.SIGABRT)
+        return "It hung.\n" + process.communicate()[0]
+
+
 def output_of(process, status=0):
-    output, _ = process.communicate(timeout=300)
+    output = wait_for(process)
     assert process.returncode == status, output
     return output
 
@@ -71,10 +89,10 @@ def checks_of(name):
     return re.findall(r"^def check_(\w+)", (PROGRAMS / f"{name}.py").read_text(), re.MULTILINE)
 
 
-def run_checks(folder, name, ranks, *options):
+def run_checks(folder, name, ranks, *options, env=None):
     """Returns a function that fails if a check did not pass on every rank."""
-    with started("--gpus", ranks, *options, *torchrun(ranks), *program(name), folder) as process:
-        output, _ = process.communicate(timeout=300)
+    with started("--gpus", ranks, *options, *torchrun(ranks), *program(name), folder, env=env) as process:
+        output = wait_for(process)
 
     def verify(check):
         for rank in range(ranks):

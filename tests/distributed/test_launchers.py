@@ -4,6 +4,8 @@ import contextlib
 import re
 import signal
 
+import pytest
+
 from tests.distributed.launch import free_port, output_of, program, run, started, torchrun
 
 MACHINE = ["--gpus", 2, "--ram", "64MiB"]
@@ -54,6 +56,11 @@ def test_a_rank_that_dies_gives_the_others_an_error():
     with by_hand(3, "--gpus", 3, *program("dying")) as ranks:
         for rank, status in zip(ranks, (7, 0, -signal.SIGKILL), strict=True):
             output_of(rank, status)
+
+
+@pytest.mark.parametrize("race", ["ddp_outlives_its_group", "gloo_takes_both_kinds_of_tensor"])
+def test_nobody_waits_for_gloo_with_the_gil(race):
+    assert "ended with 1.0" in run(*program("racing"), race)
 
 
 def test_several_cards_in_one_process(tmp_path):

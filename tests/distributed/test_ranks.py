@@ -16,6 +16,11 @@ def training(tmp_path_factory):
     return run_checks(tmp_path_factory.mktemp("ranks"), "training", 2, "--ram", "2")
 
 
+@pytest.fixture(scope="module")
+def debugging(tmp_path_factory):
+    return run_checks(tmp_path_factory.mktemp("ranks"), "debugging", 2, env={"TORCH_DISTRIBUTED_DEBUG": "DETAIL"})
+
+
 @pytest.mark.parametrize("check", checks_of("collectives"))
 def test_collectives(collectives, check):
     collectives(check)
@@ -26,6 +31,11 @@ def test_training(training, check):
     training(check)
 
 
-def test_the_ranks_end_cleanly(collectives, training):
-    assert collectives.status == 0, collectives.output
-    assert training.status == 0, training.output
+@pytest.mark.parametrize("check", checks_of("debugging"))
+def test_debug_mode(debugging, check):
+    debugging(check)
+
+
+def test_the_ranks_end_cleanly(collectives, training, debugging):
+    for launch in (collectives, training, debugging):
+        assert launch.status == 0, launch.output

@@ -22,6 +22,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "vgpu_wrap_number": (None, [c_void_p]),
     "vgpu_adapt_exchange_table": (c_char_p, [c_void_p]),
     "vgpu_register_collectives": (c_char_p, []),
+    "vgpu_release_gil_in": (c_char_p, [c_char_p, c_char_p]),
     "vgpu_set_ledger": (None, [c_int, c_void_p]),
     "vgpu_device_count": (c_int, []),
     "vgpu_in_bad_fork": (c_bool, []),

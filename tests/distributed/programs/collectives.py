@@ -1,6 +1,7 @@
 """NCCL's calls on three ranks, with so little RAM that whatever is not pinned is evicted."""
 
 import multiprocessing
+import time
 from datetime import timedelta
 
 import pytest
@@ -12,7 +13,7 @@ from torch.distributed import ReduceOp
 
 from tests.distributed.programs.common import RANK, SIZE, equal, main
 from tests.helpers import MiB
-from vgpu import VGPUDevice
+from vgpu import VGPUDevice, implements
 
 NEXT, PREVIOUS = (RANK + 1) % SIZE, (RANK - 1) % SIZE
 RANKS = range(SIZE)
@@ -327,6 +328,19 @@ def check_coalescing_and_functional_collectives():
     equal(tensor, stacked(2).sum(0))
 
 
+def check_an_override_can_wait_for_a_collective():
+    waited = []
+
+    def wait(super_fn, tensor):
+        waited.append(tensor.shape)
+        return super_fn(tensor)
+
+    time.sleep(0.1 * RANK)
+    with implements(torch.ops._c10d_functional.wait_tensor.default)(wait):
+        equal(functional.all_reduce(mine(3), "sum", dist.group.WORLD) + 0, stacked(3).sum(0))
+    assert waited == [(3,)]
+
+
 def check_subgroups_and_gloo():
     pair = dist.new_group([0, 2])
     if RANK != 1:
@@ -391,6 +405,21 @@ def check_a_missing_call_times_out():
         dist.all_reduce(mine(1), group=group, async_op=True)
         with pytest.raises(dist.DistBackendError, match="a rank exited, failed or timed out"):
             torch.cuda.synchronize()
+    dist.destroy_process_group(group)
+
+
+def check_a_timeout_can_be_extended_for_one_call():
+    group = dist.new_group()
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.1), group)
+    dist.distributed_c10d._add_ephemeral_timeout_for_all_pgs(timedelta(minutes=1))
+    time.sleep(0.3 * RANK)
+    dist.all_reduce(tensor := mine(1), group=group)
+    equal(tensor, stacked(1).sum(0))
+    dist.barrier()
+    if RANK == 0:
+        with pytest.raises(dist.DistBackendError, match="Timed out waiting 100ms"):
+            dist.all_reduce(tensor, group=group)
+    dist.barrier()
     dist.destroy_process_group(group)
 
 

@@ -15,12 +15,14 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from torch._C._distributed_c10d import Backend, ErrorType, PrefixStore, ProcessGroup, ProcessGroupGloo, Store, Work
+from torch._C._distributed_c10d import ErrorType, ProcessGroup, ProcessGroupGloo, Store, Work
 
 from vgpu._cuda import cards
 from vgpu._cuda.distributed import budget
+from vgpu._cuda.distributed.debugging import Comparer
 from vgpu._cuda.distributed.lanes import GRACE_SECONDS, Job, Lane, Step
-from vgpu._cuda.distributed.links import UNUSED_TAG, Link, Transfer
+from vgpu._cuda.distributed.links import Link, Transfer
+from vgpu._cuda.distributed.transport import Gloo, all_gather_bytes, hang_up, on_gloo, unused_part
 from vgpu._cuda.runtime import unsupported
 
 TIMEOUT = timedelta(minutes=10)
@@ -30,11 +32,6 @@ _CONFIG = "blocking cga_cluster_size min_ctas max_ctas split_share traffic_class
 
 def _digest(*parts: str) -> bytes:
     return hashlib.sha256(repr(parts).encode()).digest()[:16]
-
-
-def unused_part(store: Store, rank: int, size: int) -> Store:
-    """An earlier group of the same name has left its addresses in the store, and gloo would wait for ever on them."""
-    return PrefixStore(f"vgpu/{size}/{store.add(f'vgpu/{size}/groups of rank {rank}', 1)}", store)
 
 
 def _through_dispatcher(name: str) -> Callable[..., Work]:
@@ -99,18 +96,16 @@ class ProcessGroupNCCL(ProcessGroupGloo):
         self.bound_device_id: torch.device | None = None
         self.failure: str | None = None
         self.failure_is_known = False  # to the program, which was told of it or ended the group itself
+        self.comparer: Comparer | None = None
         self._claimed: set[int] = set()
+        self._extension = timedelta()
         self._meet()
 
     def _meet(self) -> None:
         """Each torchrun agent stands for a node with cards of its own, even if several share a host."""
         host = socket.gethostname()
         node = _digest(host, *(os.environ.get(name, "") for name in ("GROUP_RANK", "NODE_RANK", "NCCL_HOSTID")))
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode(False):
-            own = torch.frombuffer(bytearray(_digest(host) + node), dtype=torch.uint8)
-            gathered = [torch.empty_like(own) for _ in range(self.size())]
-            Backend.allgather(self, [gathered], [own]).wait()  # type: ignore[attr-defined]
-            ranks = [bytes(entry.tolist()) for entry in gathered]
+        ranks = all_gather_bytes(self, _digest(host) + node)
         self._node = node.hex()
         # A budget that was given is a node's. The default one is what the host can spare.
         place = _digest(host) + (node if cards.machine.ram else b"")
@@ -162,6 +157,8 @@ class ProcessGroupNCCL(ProcessGroupGloo):
         if self.failure is None:
             self.failure = message
             hang_up(self)
+            if self.comparer is not None:
+                self.comparer.hang_up()
 
     def link(self, peer: int) -> Link:
         return self._links.get(peer) or self._links.setdefault(peer, Link(peer))
@@ -225,7 +222,7 @@ class ProcessGroupNCCL(ProcessGroupGloo):
             with torch.cuda.device(device):  # raises if there is no such card
                 self.claim(device.index)
             self.bound_device_id = device
-            self.talk(lambda: Backend.barrier(self).wait())  # type: ignore[attr-defined]
+            self.talk(partial(on_gloo, Gloo.barrier, self))
         finally:
             self.failure_is_known = self.failure is not None
 
@@ -249,6 +246,18 @@ class ProcessGroupNCCL(ProcessGroupGloo):
     def timeout(self) -> Any:
         """As it is now. Left to itself, gloo would give a message the one that the group started with."""
         return super().options._timeout
+
+    def _add_ephemeral_timeout(self, timeout: timedelta) -> None:
+        """Inductor gives the next collective more time, while other ranks compile."""
+        self._extension += timeout
+
+    def extend(self, milliseconds: int) -> int:
+        """The timeout of the collective that starts now. -1 stands for the group's."""
+        if not self._extension:
+            return milliseconds
+        extension, self._extension = self._extension, timedelta()
+        asked = timedelta(milliseconds=milliseconds) if milliseconds >= 0 else self.timeout
+        return int((asked + extension) / timedelta(milliseconds=1))
 
     @property
     def supports_coalescing(self) -> bool:
@@ -276,12 +285,3 @@ for _name in (
 def _wait_for_all(works: Sequence[Work]) -> None:
     for work in works:
         work.wait()
-
-
-def hang_up(gloo: Any) -> None:
-    """Gloo has no call for this, but it closes all of a group's connections when a receive times out."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        for peer in set(range(gloo.size())) - {gloo.rank()}:
-            with contextlib.suppress(RuntimeError):
-                receive = Backend.recv(gloo, [torch.empty(1, device="cpu")], peer, UNUSED_TAG)  # type: ignore[attr-defined]
-                receive.wait(timedelta(milliseconds=1))

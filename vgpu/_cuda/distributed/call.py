@@ -11,10 +11,9 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false, suggest_m
 
 from vgpu._cuda.distributed.backend import ProcessGroupNCCL
 from vgpu._cuda.distributed.lanes import Job, Lane
-from vgpu._cuda.distributed.links import COLLECTIVES_TAG
 from vgpu._cuda.distributed.reductions import Reduction
+from vgpu._cuda.distributed.transport import COLLECTIVES_TAG, Gloo, on_gloo
 
-_Gloo: Any = c10d.Backend  # its methods, which ProcessGroupNCCL overrides
 _SMALL = 1 << 20  # bytes of all ranks together, up to which one round of messages beats gloo's ring
 _UNSUPPORTED_DTYPES = {torch.int16: "Short", torch.uint16: "UInt16"}
 
@@ -36,8 +35,8 @@ def _options(kind: type, milliseconds: int, root: int | None = None, reduction: 
 
 
 class Call:
-    def __init__(self, job: Job, backend: ProcessGroupNCCL, gloo: Any, milliseconds: int) -> None:
-        self.job, self.backend, self._gloo = job, backend, gloo
+    def __init__(self, job: Job, backend: ProcessGroupNCCL, milliseconds: int) -> None:
+        self.job, self.backend = job, backend
         self.rank, self.size = backend.rank(), backend.size()
         self.lane: Lane | None = backend.collectives  # None if the call waits for no rank
         self.device: torch.device | None = None
@@ -74,19 +73,15 @@ class Call:
 
     def broadcast(self, data: torch.Tensor, root: int) -> None:
         if data.numel():
-            _Gloo.broadcast(self._gloo, [data], _options(c10d.BroadcastOptions, self._milliseconds, root)).wait()
+            on_gloo(Gloo.broadcast, self.backend, [data], _options(c10d.BroadcastOptions, self._milliseconds, root))
 
     def all_gather(self, parts: Sequence[torch.Tensor], own: torch.Tensor) -> None:
         """Gloo's own takes parts of one size only, and gathers them in a copy."""
         if parts[self.rank].data_ptr() != own.data_ptr():
             parts[self.rank].copy_(own)
-        if self._gloo is not self.backend:  # the wrapper that compares the ranks' calls sees only collectives
-            for root, part in enumerate(parts):
-                self.broadcast(part, root)
-            return
         peers = [peer for peer in range(self.size) if peer != self.rank]
-        works = [_Gloo.recv(self._gloo, [parts[peer]], peer, COLLECTIVES_TAG) for peer in peers if parts[peer].numel()]
-        works += [_Gloo.send(self._gloo, [own], peer, COLLECTIVES_TAG) for peer in peers if own.numel()]
+        works = [Gloo.recv(self.backend, [parts[peer]], peer, COLLECTIVES_TAG) for peer in peers if parts[peer].numel()]
+        works += [Gloo.send(self.backend, [own], peer, COLLECTIVES_TAG) for peer in peers if own.numel()]
         timeout = timedelta(milliseconds=self._milliseconds) if self._milliseconds >= 0 else self.backend.timeout
         for work in works:
             work.wait(timeout)
@@ -95,35 +90,36 @@ class Call:
         if not data.numel():
             return
         values = reduction.contribution(data, may_overwrite=True)
-        if values.nbytes * self.size <= _SMALL and self._gloo is self.backend:
+        if values.nbytes * self.size <= _SMALL:
             parts = [values if rank == self.rank else torch.empty_like(values) for rank in range(self.size)]
             self.all_gather(parts, values)
             values = reduction.combine(parts)
         else:
             options = _options(c10d.AllreduceOptions, self._milliseconds, None, reduction)
-            _Gloo.allreduce(self._gloo, [values], options).wait()
+            on_gloo(Gloo.allreduce, self.backend, [values], options)
         reduction.deliver(values, data)
 
     def reduce(self, target: torch.Tensor, source: torch.Tensor, root: int, reduction: Reduction) -> None:
         if source.numel():
             values = reduction.contribution(source, may_overwrite=False)  # gloo overwrites it on every rank
-            _Gloo.reduce(self._gloo, [values], _options(c10d.ReduceOptions, self._milliseconds, root, reduction)).wait()
+            options = _options(c10d.ReduceOptions, self._milliseconds, root, reduction)
+            on_gloo(Gloo.reduce, self.backend, [values], options)
             if root == self.rank:
                 reduction.deliver(values, target)
 
     def gather(self, parts: Sequence[torch.Tensor], own: torch.Tensor, root: int) -> None:
         if own.numel():
             options = _options(c10d.GatherOptions, self._milliseconds, root)
-            _Gloo.gather(self._gloo, [parts] if parts else [], [own], options).wait()
+            on_gloo(Gloo.gather, self.backend, [parts] if parts else [], [own], options)
 
     def scatter(self, own: torch.Tensor, parts: Sequence[torch.Tensor], root: int) -> None:
         if own.numel():
             options = _options(c10d.ScatterOptions, self._milliseconds, root)
-            _Gloo.scatter(self._gloo, [own], [parts] if parts else [], options).wait()
+            on_gloo(Gloo.scatter, self.backend, [own], [parts] if parts else [], options)
 
     def all_to_all(self, target: torch.Tensor, source: torch.Tensor, received: list[int], sent: list[int]) -> None:
         options = _options(c10d.AllToAllOptions, self._milliseconds)
-        _Gloo.alltoall_base(self._gloo, target, source, received, sent, options).wait()
+        on_gloo(Gloo.alltoall_base, self.backend, target, source, received, sent, options)
 
     def barrier(self) -> None:
-        _Gloo.barrier(self._gloo, _options(c10d.BarrierOptions, self._milliseconds)).wait()
+        on_gloo(Gloo.barrier, self.backend, _options(c10d.BarrierOptions, self._milliseconds))

@@ -10,7 +10,9 @@ import torch
 from torch._C._distributed_c10d import PrefixStore, ProcessGroup, ProcessGroupGloo, Work
 
 from vgpu._cuda.distributed import lanes
-from vgpu._cuda.distributed.backend import ProcessGroupNCCL, unused_part
+from vgpu._cuda.distributed.backend import ProcessGroupNCCL
+from vgpu._cuda.distributed.debugging import Comparer, hash_tensors
+from vgpu._cuda.distributed.transport import unused_part
 
 # A group holds only the C++ half of its backend.
 backends: weakref.WeakKeyDictionary[ProcessGroup, ProcessGroupNCCL] = weakref.WeakKeyDictionary()
@@ -18,14 +20,21 @@ gloo_in_use: weakref.WeakKeyDictionary[ProcessGroup, Any] = weakref.WeakKeyDicti
 
 
 def unwrapped(backend: Any) -> Any:
-    """TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around every backend."""
+    """TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around every backend but ours."""
     return getattr(backend, "wrapped_pg", backend)
+
+
+def _create_wrapper(original: Any, wrapped_pg: Any, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(wrapped_pg, ProcessGroupNCCL):
+        return original(wrapped_pg, *args, **kwargs)
+    wrapped_pg.comparer = Comparer(wrapped_pg.store, wrapped_pg.rank(), wrapped_pg.size(), wrapped_pg.timeout)
+    return wrapped_pg
 
 
 def _register_backend(original: Any, group: ProcessGroup, device: Any, backend_type: Any, backend: Any = None) -> None:
     original(group, device, backend_type, backend)
-    if isinstance(unwrapped(backend), ProcessGroupNCCL):
-        backends[group] = unwrapped(backend)
+    if isinstance(backend, ProcessGroupNCCL):
+        backends[group] = backend
 
 
 def _shutdown(original: Any, group: ProcessGroup) -> None:
@@ -45,6 +54,12 @@ def _wait_for_pending_works(original: Any, group: ProcessGroup) -> None:
         backend.drain()
     else:
         original(group)
+
+
+def _add_ephemeral_timeout(original: Any, group: ProcessGroup, timeout: timedelta) -> None:
+    if backend := backends.get(group):
+        backend._add_ephemeral_timeout(timeout)
+    original(group, timeout)
 
 
 def _start_coalescing(original: Any, group: ProcessGroup, device_type: torch.device) -> None:
@@ -134,10 +149,14 @@ def _wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
 
 
 def install() -> None:
+    vars(torch._C._distributed_c10d).update(_hash_tensors=hash_tensors)
+    _wrap(torch.distributed.distributed_c10d, "_create_process_group_wrapper", _create_wrapper)
     _wrap(ProcessGroup, "_register_backend", _register_backend)
     _wrap(ProcessGroup, "shutdown", _shutdown)
     _wrap(ProcessGroup, "abort", _abort)
     _wrap(ProcessGroup, "_wait_for_pending_works", _wait_for_pending_works)
+    if hasattr(ProcessGroup, "_add_ephemeral_timeout"):  # from torch 2.14 on
+        _wrap(ProcessGroup, "_add_ephemeral_timeout", _add_ephemeral_timeout)
     _wrap(ProcessGroup, "_start_coalescing", _start_coalescing)
     _wrap(ProcessGroup, "_end_coalescing", _end_coalescing)
     _wrap(ProcessGroup, "split_group", _split_group)

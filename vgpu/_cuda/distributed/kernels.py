@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._C._distributed_c10d import FakeProcessGroup, ProcessGroup, ProcessGroupGloo, Work
+from torch._C._distributed_c10d import FakeProcessGroup, ProcessGroup, ProcessGroupGloo
 from torch.utils._pytree import tree_map_only
 
 from vgpu._backend.overrides import overriding
@@ -14,7 +14,8 @@ from vgpu._cuda import native_code
 from vgpu._cuda.distributed import groups, nccl
 from vgpu._cuda.distributed.backend import ProcessGroupNCCL
 from vgpu._cuda.distributed.call import Call
-from vgpu._cuda.distributed.lanes import Job, Lane
+from vgpu._cuda.distributed.lanes import Job, Lane, native
+from vgpu.bridge._library import library
 
 _KINDS = {
     "_allgather_base_": "_ALLGATHER_BASE",
@@ -38,6 +39,7 @@ _KINDS = {
     "scatter_": "SCATTER",
     "send": "SEND",
 }
+_TRANSFERS = ("send", "recv_", "recv_any_source_")
 _CUDA = torch.device("cuda")
 _OURS = (ProcessGroupGloo, FakeProcessGroup)
 
@@ -50,10 +52,15 @@ def _flat(operand: Any) -> list[torch.Tensor]:
     return [operand] if isinstance(operand, torch.Tensor) else [tensor for item in operand for tensor in _flat(item)]
 
 
-def _on_nccl(name: str, job: Job, backend: ProcessGroupNCCL, gloo: Any, arguments: _Arguments) -> None:
+def _on_nccl(name: str, job: Job, backend: ProcessGroupNCCL, arguments: _Arguments) -> None:
     backend.check_health()
     del arguments["process_group"]
-    call = Call(job, backend, gloo, arguments.get("timeout", -1))
+    milliseconds = -1
+    if name not in _TRANSFERS:
+        if backend.comparer is not None:
+            backend.comparer.compare(name, _KINDS[name], list(arguments.values()), backend.timeout)
+        milliseconds = backend.extend(arguments.get("timeout", -1))
+    call = Call(job, backend, milliseconds)
     step = getattr(nccl, name)(call, *arguments.values())
     if call.device is not None:
         backend.claim(call.device.index)
@@ -72,7 +79,7 @@ def _on_nccl(name: str, job: Job, backend: ProcessGroupNCCL, gloo: Any, argument
 @torch.inference_mode(False)
 def _on_gloo(name: str, job: Job, original: Callable[..., Any], arguments: _Arguments) -> None:
     """It is started at once, since the same group's calls with CPU tensors are, and their order must hold."""
-    if name in ("send", "recv_", "recv_any_source_"):
+    if name in _TRANSFERS:
         raise RuntimeError(
             "gloo cannot send or receive a CUDA tensor (on a real card it fails with 'Bad address'): "
             "use the nccl backend, or a CPU tensor"
@@ -86,10 +93,10 @@ def _on_gloo(name: str, job: Job, original: Callable[..., Any], arguments: _Argu
         return job.lend(tensor, writable=True) if tensor.is_cuda else tensor
 
     returned = original(*tree_map_only(torch.Tensor, on_host, list(arguments.values())))
-    work = Work.unbox(returned[1] if isinstance(returned, tuple) else returned)
+    boxed = returned[1] if isinstance(returned, tuple) else returned
 
     def step() -> None:
-        work.wait()
+        native("wait_for_gloo")(boxed)
         for tensor, copy in copies:
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                 tensor.copy_(copy.to(tensor.device))
@@ -102,13 +109,13 @@ def _make_kernel(name: str, key: str) -> Callable[..., Any]:
     schema = schema_of(f"c10d::{name}")
     defaults: _Arguments = {argument.name: argument.default_value for argument in schema.arguments}
     returns_outputs = len(schema.returns) == 2
+    library().vgpu_release_gil_in(f"c10d::{name}".encode(), key.encode())
     torchs = torch.library.get_kernel(f"c10d::{name}", key)
 
     def kernel(keys: torch._C.DispatchKeySet, *values: Any) -> Any:
         arguments = defaults | dict(zip(defaults, values, strict=False))
         group = ProcessGroup.unbox(arguments["process_group"])
-        gloo = group._get_backend(_CUDA)
-        backend = groups.unwrapped(gloo)
+        backend = groups.unwrapped(group._get_backend(_CUDA))
         if not isinstance(backend, _OURS):  # the user's own
             return torchs.call_boxed(keys, *values)
         job = Job(_KINDS[name], _flat(values[0]))
@@ -116,7 +123,7 @@ def _make_kernel(name: str, key: str) -> Callable[..., Any]:
             with torch._C.DisableTorchFunction():
                 if isinstance(backend, ProcessGroupNCCL):
                     with torch._C._InferenceMode(False):  # or other threads could not write to the views made here
-                        _on_nccl(name, job, backend, gloo, arguments)
+                        _on_nccl(name, job, backend, arguments)
                 elif isinstance(backend, ProcessGroupGloo):
                     groups.gloo_in_use[group] = backend
                     _on_gloo(name, job, partial(torchs.call_boxed, keys), arguments)

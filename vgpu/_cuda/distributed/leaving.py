@@ -6,8 +6,8 @@ import threading
 import time
 
 from vgpu._cuda.distributed import groups
-from vgpu._cuda.distributed.backend import hang_up
 from vgpu._cuda.distributed.lanes import GRACE_SECONDS, drain_all
+from vgpu._cuda.distributed.transport import hang_up
 
 
 def _has_crashed() -> bool:
@@ -31,7 +31,7 @@ def _end_calls() -> None:
         drain_all(GRACE_SECONDS)
     _deliver_messages()
     if groups.backends or groups.gloo_in_use:
-        time.sleep(0.02)  # gloo's threads need the GIL to let go of the last call's operands
+        time.sleep(0.02)  # gloo's threads need the GIL to let go of the last call's CPU tensors
 
 
 def install() -> None:

@@ -7,13 +7,11 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
-from torch._C._distributed_c10d import Backend, Work
+from torch._C._distributed_c10d import Work
 
 from vgpu._cuda.distributed.lanes import GRACE_SECONDS, Job, Lane
+from vgpu._cuda.distributed.transport import MESSAGES_TAG, Gloo
 
-_Gloo: Any = Backend  # its methods, which ProcessGroupNCCL overrides
-# NCCL has no tags: it matches messages by their order. These keep apart the uses of gloo's connections.
-_TAG, COLLECTIVES_TAG, UNUSED_TAG = range(3)
 _SLOTS = 8  # of NCCL's buffer for a connection
 _DEADLOCK = "Two ranks that both block in recv, or in a large send, wait for each other: use batch_isend_irecv."
 
@@ -40,9 +38,9 @@ class Link:
         for is_send, data in transfers:
             slots = max(-(-data.nbytes // self._slot_bytes), 1)
             if is_send and slots <= _SLOTS:
-                self._buffered.append((_Gloo.send(gloo, [data.clone()], self._peer, _TAG), slots))
+                self._buffered.append((Gloo.send(gloo, [data.clone()], self._peer, MESSAGES_TAG), slots))
             else:
-                awaited.append((_Gloo.send if is_send else _Gloo.recv)(gloo, [data], self._peer, _TAG))
+                awaited.append((Gloo.send if is_send else Gloo.recv)(gloo, [data], self._peer, MESSAGES_TAG))
         try:
             for work in awaited:
                 work.wait(timeout)

@@ -107,6 +107,11 @@ EXPORT const char* vgpu_adapt_exchange_table(void* table) {
 
 EXPORT const char* vgpu_register_collectives() { return caught(register_collectives); }
 
+EXPORT const char* vgpu_release_gil_in(const char* name, const char* key) {
+  Quiet quiet;
+  return caught([&] { release_gil_in(name, c10::parseDispatchKey(key)); });
+}
+
 EXPORT void vgpu_set_ledger(int index, void* ledger) { ledgers[index] = ledger; }
 
 EXPORT int vgpu_device_count() { return device_count(); }
