@@ -259,6 +259,14 @@ def test_refuses_plain_arithmetic_in_float8(op):
         op(x, x)
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_float8_is_flipped_and_compared(dtype):
+    x = torch.tensor([1.0, -2.0, 0.5], device="cuda").to(dtype)
+    flipped = x.flip(0)
+    assert flipped.dtype == dtype and flipped.float().tolist() == [0.5, -2.0, 1.0]
+    assert torch.equal(x, x) and not torch.equal(x, flipped)
+
+
 def test_fused_and_depthwise_convolutions():
     x, weight, bias = (randn(*shape).detach() for shape in ((1, 2, 5, 5), (2, 1, 3, 3), (2,)))
     geometry, plain = ([1, 1], [1, 1], [1, 1]), F.conv2d(x, weight, bias, padding=1, groups=2)

@@ -2,7 +2,7 @@
 
 import torch
 
-from vgpu._cuda.dtypes import HALVES, INTEGERS
+from vgpu._cuda.dtypes import FLOAT8, HALVES, INTEGERS
 
 HALF, BFLOAT16, COMPLEX_HALF = torch.float16, torch.bfloat16, torch.complex32
 
@@ -40,6 +40,7 @@ _TABLE: tuple[tuple[tuple[torch.dtype, ...], list[str]], ...] = (
     (HALVES, ["native_layer_norm", "native_layer_norm_backward"]),  # for its float32 statistics
     ((HALF,), "rrelu_with_noise round polygamma _softmax_backward_data _log_softmax_backward_data".split()),
     (HALVES, ["_standard_gamma_grad", "binomial"]),
+    (FLOAT8, ["equal", "flip"]),
     ((torch.bool,), ["abs", "trace"]),
     (INTEGERS, ["histc"]),
 )

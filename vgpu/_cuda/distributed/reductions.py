@@ -9,6 +9,7 @@ from torch._C._distributed_c10d import ReduceOp
 
 from vgpu._cuda import cards
 from vgpu._cuda.distributed.lanes import native
+from vgpu._cuda.dtypes import FLOAT8
 
 _Kind: Any = ReduceOp.RedOpType
 _BITWISE = (_Kind.BAND, _Kind.BOR, _Kind.BXOR)
@@ -19,7 +20,6 @@ _OPERATORS: dict[Any, Callable[..., torch.Tensor]] = {
     _Kind.MAX: torch.maximum,
 }
 _SIGNED = {torch.uint32: torch.int32, torch.uint64: torch.int64}
-_HOPPER_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 class Reduction:
@@ -31,7 +31,7 @@ class Reduction:
         self._is_float8 = dtype.is_floating_point and dtype.itemsize == 1
         if self._kind in _BITWISE:
             raise ValueError(f"Cannot use ReduceOp.{self._kind.name} with NCCL")
-        if self._is_float8 and (dtype not in _HOPPER_FLOAT8 or cards.profile.capability[0] < 9):
+        if self._is_float8 and (dtype not in FLOAT8 or cards.profile.capability[0] < 9):
             raise RuntimeError("Unsupported Float8 type for NCCL reduction")
         if self._kind == _Kind.AVG and dtype == torch.bool:
             raise TypeError("Cannot use ReduceOp.AVG with boolean inputs")

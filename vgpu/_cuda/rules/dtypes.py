@@ -3,16 +3,14 @@
 import torch
 
 from vgpu._cuda.call import Call
-from vgpu._cuda.dtypes import HALVES, INTEGERS, name_of
+from vgpu._cuda.dtypes import FLOAT8, HALVES, INTEGERS, name_of
 from vgpu._cuda.rules.table import rule
-
-_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 # The name of CUDA's kernel in the error, the dtypes, and the ops.
 _LACKING = (
-    ("addmm_cuda", INTEGERS + _FLOAT8, ("mm", "addmm", "addmm_", "_addmm_activation", "addbmm", "addbmm_")),
-    ("mul_cuda", _FLOAT8, ("mul", "mul_")),
-    ("baddbmm_cuda", INTEGERS + _FLOAT8, ("bmm", "baddbmm", "baddbmm_")),
+    ("addmm_cuda", INTEGERS + FLOAT8, ("mm", "addmm", "addmm_", "_addmm_activation", "addbmm", "addbmm_")),
+    ("mul_cuda", FLOAT8, ("mul", "mul_")),
+    ("baddbmm_cuda", INTEGERS + FLOAT8, ("bmm", "baddbmm", "baddbmm_")),
     ("addmv_impl_cuda", INTEGERS, ("addmv", "addmv_")),
     ("dot", INTEGERS, ("dot", "vdot")),
     ("slow_conv2d_cuda", INTEGERS, ("convolution", "_convolution", "_slow_conv2d_forward")),
