@@ -247,17 +247,20 @@ class ProcessGroupNCCL(ProcessGroupGloo):
         """As it is now. Left to itself, gloo would give a message the one that the group started with."""
         return super().options._timeout
 
+    def timeout_of(self, milliseconds: int) -> Any:
+        """-1 stands for the group's."""
+        return timedelta(milliseconds=milliseconds) if milliseconds >= 0 else self.timeout
+
     def _add_ephemeral_timeout(self, timeout: timedelta) -> None:
         """Inductor gives the next collective more time, while other ranks compile."""
         self._extension += timeout
 
     def extend(self, milliseconds: int) -> int:
-        """The timeout of the collective that starts now. -1 stands for the group's."""
+        """The timeout of the collective that starts now."""
         if not self._extension:
             return milliseconds
         extension, self._extension = self._extension, timedelta()
-        asked = timedelta(milliseconds=milliseconds) if milliseconds >= 0 else self.timeout
-        return int((asked + extension) / timedelta(milliseconds=1))
+        return int((self.timeout_of(milliseconds) + extension) / timedelta(milliseconds=1))
 
     @property
     def supports_coalescing(self) -> bool:

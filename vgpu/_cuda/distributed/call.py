@@ -82,7 +82,7 @@ class Call:
         peers = [peer for peer in range(self.size) if peer != self.rank]
         works = [Gloo.recv(self.backend, [parts[peer]], peer, COLLECTIVES_TAG) for peer in peers if parts[peer].numel()]
         works += [Gloo.send(self.backend, [own], peer, COLLECTIVES_TAG) for peer in peers if own.numel()]
-        timeout = timedelta(milliseconds=self._milliseconds) if self._milliseconds >= 0 else self.backend.timeout
+        timeout = self.backend.timeout_of(self._milliseconds)
         for work in works:
             work.wait(timeout)
 
