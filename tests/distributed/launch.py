@@ -64,14 +64,14 @@ def started(*arguments, env=None):
 
 
 def wait_for(process):
-    """Returns its output. If it hangs, that ends with the stack of every thread of every rank."""
+    """Returns its output. If it hangs, the test fails with the stack of every thread of every rank."""
     try:
         return process.communicate(timeout=300)[0]
     except subprocess.TimeoutExpired:
         for stuck in [*psutil.Process(process.pid).children(recursive=True), psutil.Process(process.pid)]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 stuck.send_signal(signal.SIGABRT)
-        return "It hung.\n" + process.communicate()[0]
+        pytest.fail("It hung.\n" + process.communicate(timeout=30)[0], pytrace=False)
 
 
 def output_of(process, status=0):
