@@ -36,7 +36,7 @@ class _CudaDeviceProperties:
         self.multi_processor_count = card.multiprocessors
         self.max_threads_per_multi_processor = card.threads_per_multiprocessor
         self.max_threads_per_block, self.warp_size, self.regs_per_multiprocessor = 1024, 32, 65536
-        self.L2_cache_size = card.l2_mib << 20
+        self.L2_cache_size = int(card.l2_mib * 2**20)
         self.shared_memory_per_block = 48 << 10
         self.shared_memory_per_multiprocessor = card.shared_kib << 10
         self.shared_memory_per_block_optin = (card.shared_kib - (self.major >= 8)) << 10
@@ -95,6 +95,13 @@ def _exchange(index: int) -> int:
     return previous
 
 
+def _architectures() -> str:
+    """Those of torch's default build, or for a V100 those of the CUDA 12.6 build, which is the one that runs on it."""
+    if cards.profile.capability < (7, 5):
+        return "sm_50 sm_60 sm_70 sm_75 sm_80 sm_86 sm_90"
+    return "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120"
+
+
 def _set_sync_debug_mode(mode: int) -> None:
     global sync_debug_mode
     if mode not in (0, 1, 2):
@@ -124,8 +131,8 @@ NAMES: dict[str, Any] = {
     "_cuda_exchangeDevice": _exchange,
     "_cuda_maybeExchangeDevice": lambda index: _exchange(index),  # dynamo needs it to be another object
     "_cuda_hasPrimaryContext": lambda index: torch.cuda.is_initialized(),
-    "_cuda_canDeviceAccessPeer": lambda index, peer: index != peer,
-    "_cuda_getArchFlags": lambda: "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120",
+    "_cuda_canDeviceAccessPeer": lambda index, peer: index != peer and cards.profile.has_peer_access,
+    "_cuda_getArchFlags": _architectures,
     "_cuda_getCompiledVersion": lambda: 13000,
     "_cuda_synchronize": lambda: None,  # every op is done when it returns
     "_cuda_ipc_collect": lambda: None,  # nothing is ever shared
