@@ -10,7 +10,7 @@ _LARGEST = 2**64 - 1
 _FORMAT = "Write settings as key:value,key:value."
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
-# Checked, but they change no figure: they concern host memory, locks or graph capture.
+# Checked, but they change no figure: they concern threads, locks, graph capture or how memory is pinned.
 _IDLE_FLAGS = (
     "graph_capture_record_stream_reuse",
     "pinned_free_catch_all",
@@ -20,7 +20,6 @@ _IDLE_FLAGS = (
     "release_lock_on_cudamalloc",
     "release_lock_on_hipmalloc",
 )
-_IDLE_SIZES = ("pinned_max_cached_size_mb", "pinned_max_round_threshold_mb")
 
 
 class Settings(NamedTuple):
@@ -33,6 +32,8 @@ class Settings(NamedTuple):
     roundup_power2_divisions: tuple[int, ...] = (0,) * OCTAVES  # for each octave from 1 MiB
     per_process_memory_fraction: float = 1.0
     throw_on_cudamalloc_oom: bool = False
+    pinned_max_round_threshold: int = _LARGEST
+    pinned_max_cached_size: int = _LARGEST
 
     def for_snapshot(self) -> dict[str, Any]:
         return {
@@ -140,7 +141,7 @@ def _divisions(tokens: _Tokens, earlier: tuple[int, ...]) -> tuple[int, ...]:
 def _check_idle(key: str, tokens: _Tokens) -> None:
     if key in _IDLE_FLAGS:
         tokens.flag()
-    elif key in _IDLE_SIZES or key == "large_segment_size_mb":
+    elif key == "large_segment_size_mb":
         _integer(tokens.value())
     elif key == "pinned_reserve_segment_size_mb":
         _require(_integer(tokens.value()), "Pinned reserve segment size has to be greater than 0")
@@ -183,6 +184,8 @@ def parse(text: str, earlier: Settings = DEFAULTS) -> Settings:
                 new["max_split_size"] = tokens.megabytes(segment // MiB, f"{key} {too_small}")
             case "max_non_split_rounding_mb":
                 new["max_non_split_rounding"] = tokens.megabytes(segment // MiB, f"{key} {too_small}")
+            case "pinned_max_round_threshold_mb" | "pinned_max_cached_size_mb":
+                new[key.removesuffix("_mb")] = min(_integer(tokens.value()) * MiB, _LARGEST)
             case "garbage_collection_threshold":
                 new[key] = tokens.fraction()
                 _require(0 < new[key] < 1, "garbage_collect_threshold is invalid, set it in (0.0, 1.0)")

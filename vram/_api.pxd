@@ -11,6 +11,8 @@ cdef extern from "vram.h" nogil:
         VRAM_READ
         VRAM_WRITE
         VRAM_SHARED
+        VRAM_VERIFY_LATER
+        VRAM_OVERDRAW
         VRAM_ALL
         VRAM_SMALL_POOL
         VRAM_LARGE_POOL
@@ -47,11 +49,13 @@ cdef extern from "vram.h" nogil:
         int64_t max_split_size
         uint64_t total, driver_free
 
+    ctypedef void (*vram_listener)(void*, void*, int64_t, size_t, size_t) noexcept nogil
+
     ctypedef struct vram_api:
         void (*retain)(void*) noexcept nogil
         void (*release)(void*) noexcept nogil
         void* (*allocate)(void*, size_t, vram_error*) noexcept nogil
-        void* (*allocate_scratch)(void*, size_t, vram_error*) noexcept nogil
+        void* (*allocate_scratch)(void*, size_t, int, vram_error*) noexcept nogil
         int (*adopt)(void*, vram_error*) noexcept nogil
         void (*free)(void*) noexcept nogil
         int (*check_room)(void*, size_t, vram_error*) noexcept nogil
@@ -60,7 +64,9 @@ cdef extern from "vram.h" nogil:
         void* (*find_block)(const char*, size_t) noexcept nogil
         int (*pin)(void*, size_t, size_t, int, vram_error*) noexcept nogil
         void (*unpin)(void*, size_t, size_t, int) noexcept nogil
-        void (*trim)(void*) noexcept nogil
+        int (*trim)(void*, vram_error*) noexcept nogil
+        int (*verify)(void*, size_t, size_t, vram_error*) noexcept nogil
+        void (*mark_lost)(void*) noexcept nogil
         void (*empty_cache)(void*) noexcept nogil
         void (*stats)(void*, vram_stats*) noexcept nogil
         void (*reset_peaks)(void*) noexcept nogil
@@ -76,3 +82,4 @@ cdef extern from "vram.h" nogil:
         void (*ledger_stats)(void*, vram_ledger_stats*) noexcept nogil
         void (*ledger_reset_peaks)(void*) noexcept nogil
         void (*ledger_reset_totals)(void*) noexcept nogil
+        void (*watch_ledgers)(vram_listener) noexcept nogil

@@ -4,10 +4,15 @@ from vram._blocks cimport Block, Heap
 from vram._courier cimport Job
 from vram._reuse cimport History
 
+cdef enum:  # Block.flags
+    SCRATCH = 1
+    CLAIMED = 2  # has been pinned, so its frames count it as a user
+    DOOMED = 4  # freed while pinned
+    LOST = 8  # the disk has lost some of its data
 
 cdef enum State:
     EMPTY = 0  # takes no memory and holds nothing
-    PRIVATE  # in anonymous memory, which is the only good copy
+    PRIVATE  # in anonymous memory
     MAPPED  # in the spill file, and mapped into RAM from there
     SPILLED  # in the spill file only
 
@@ -23,6 +28,9 @@ cdef struct Frame:
     bint leaving, kept  # is in that list
     bint on_disk  # has space in the spill file
     bint moved  # got its memory from another frame, so is a mapping of its own
+    bint shared  # is MAPPED, and writes to it go to the file
+    uint64_t checksum  # of what the file has for it; 0 if that is unknown
+    uint64_t verified_at  # `_os.io_stamp` when the file last matched the checksum
     History history
     Job job  # a write if the frame is PRIVATE, a read if it is SPILLED
     uint64_t due  # the prefetcher's: the predicted next use, and the frame's place in its heap or ring, from 1
@@ -44,7 +52,11 @@ cdef struct Arena:
     size_t frame_count
     unsigned frame_shift
     int fd  # the spill file, in which a frame has its offset in the arena; -1 until it is needed
-    int damage  # the errno with which the disk lost some write to the file, if it has
+    bint unsynced  # a shared window has been unpinned since the file was last synced
+    # For _integrity.pyx, which says when a check can be skipped:
+    bint has_stamps  # `_os.io_stamp` can be trusted for this file
+    uint64_t quiet_at, synced_at  # the latest stamp, and the one at which the file was synced
+    size_t quiet_checks  # of frames that had passed one at the same stamp
     size_t frames_in_file  # the file is at least this long
     size_t reserved_prefix  # every frame below this offset is reserved
     # One entry for each frame. They are separate so that a vast, unused block touches little memory.
@@ -91,5 +103,6 @@ cdef inline void remove(FrameList* frames, Frame* frame) noexcept nogil:
 cdef int create(size_t frame_count, unsigned frame_shift, Arena** result) noexcept nogil
 cdef void destroy(Arena* arena) noexcept nogil
 cdef Block* live_block(Arena* arena, const char* address, size_t nbytes) noexcept nogil
+cdef void mark_lost(Frame* frame) noexcept nogil
 cdef size_t reserve_frames(Arena* arena, char* address, size_t nbytes) noexcept nogil
 cdef size_t unreserve_free_frames(Arena* arena) noexcept nogil

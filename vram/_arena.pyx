@@ -56,6 +56,16 @@ cdef Block* live_block(Arena* arena, const char* address, size_t nbytes) noexcep
     return NULL if block.free or address + nbytes > block.address + block.size else block
 
 
+cdef void mark_lost(Frame* frame) noexcept nogil:
+    """Mark every block that may have had data on the frame."""
+    cdef char* end = frame.address + (<size_t>1 << frame.arena.frame_shift)
+    cdef Block* block = frame.arena.first
+    while block != NULL and block.address < end:
+        if not block.free and block.flags & CLAIMED and block.address + block.size > frame.address:
+            block.flags |= LOST
+        block = block.next
+
+
 cdef size_t reserve_frames(Arena* arena, char* address, size_t nbytes) noexcept nogil:
     """Mark the frames under a new block. Returns the bytes that were not reserved before."""
     cdef size_t prefix = arena.reserved_prefix >> arena.frame_shift, added = 0, i

@@ -1,3 +1,5 @@
+from libc.stdint cimport uint64_t
+
 from vram._os cimport pthread_cond_t, pthread_mutex_t, pthread_t
 
 cdef enum:
@@ -15,13 +17,14 @@ cdef struct Job:
     Job* next
     char* address
     size_t offset
+    uint64_t checksum  # a write's: of what the file has, before the job and after it
     int fd
     int failure
     JobState state  # guarded by the courier's lock
     bint submitted  # guarded by the pool's: not yet taken back
 
 
-ctypedef int (*Task)(int fd, size_t offset, char* address, size_t nbytes) noexcept nogil
+ctypedef int (*Task)(Job* job, size_t nbytes) noexcept nogil
 
 
 cdef struct Courier:

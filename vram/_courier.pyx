@@ -39,7 +39,7 @@ cdef void* serve(void* argument) noexcept nogil:
         dequeue(courier, job)
         job.state = RUNNING
         unlock(&courier.lock)
-        job.failure = courier.task(job.fd, job.offset, job.address, courier.nbytes)
+        job.failure = courier.task(job, courier.nbytes)
         lock(&courier.lock)
         job.state = DONE
         pthread_cond_broadcast(&courier.job_done)

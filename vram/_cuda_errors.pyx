@@ -25,6 +25,11 @@ cdef void out_of_memory(vram_error* error, Ledger* ledger, size_t tried, bint re
     cdef SizeText used = in_units(allocated), cached = in_units(reserved(ledger) - allocated)
     cdef SizeText held = in_units(reserved(ledger))
     cdef char cap[64]
+    cdef const char* advice = (
+        " If reserved but unallocated memory is large try setting PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to "
+        "avoid fragmentation.  See documentation for Memory Management  (https://docs.pytorch.org/docs/stable/notes/"
+        "cuda.html#optimizing-memory-usage-with-pytorch-cuda-alloc-conf)"
+    )
     error.kind, error.os_errno = VRAM_OUT_OF_MEMORY, 0
     if rejected:
         snprintf(
@@ -34,6 +39,8 @@ cdef void out_of_memory(vram_error* error, Ledger* ledger, size_t tried, bint re
             wanted.text, held.text, allowed.text,
         )
         return
+    if ledger.rules.expandable:
+        advice = ""
     cap[0] = 0
     if ledger.capped:
         snprintf(cap, sizeof(cap), "%s allowed; ", allowed.text)
@@ -41,11 +48,8 @@ cdef void out_of_memory(vram_error* error, Ledger* ledger, size_t tried, bint re
         error.text, sizeof(error.text),
         "CUDA out of memory. Tried to allocate %s. GPU %d has a total capacity of %s of which %s is free. Including "
         "non-PyTorch memory, this process has %s memory in use. %sOf the allocated memory %s is allocated by PyTorch, "
-        "and %s is reserved by PyTorch but unallocated. If reserved but unallocated memory is large try setting "
-        "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid fragmentation.  See documentation for Memory "
-        "Management  (https://docs.pytorch.org/docs/stable/notes/cuda.html"
-        "#optimizing-memory-usage-with-pytorch-cuda-alloc-conf)",
-        wanted.text, ledger.device, total.text, free.text, process.text, cap, used.text, cached.text,
+        "and %s is reserved by PyTorch but unallocated.%s",
+        wanted.text, ledger.device, total.text, free.text, process.text, cap, used.text, cached.text, advice,
     )
 
 

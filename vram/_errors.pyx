@@ -1,5 +1,6 @@
 """What the pool says when it fails. Composed without the GIL, so that C callers get the same text."""
 
+from libc.errno cimport EIO
 from libc.stdio cimport snprintf
 from libc.string cimport strerror
 
@@ -64,13 +65,14 @@ cdef int spill_failed(vram_error* error, const char* verb, const char* folder, i
     return -1
 
 
-cdef int spill_damaged(vram_error* error, const char* folder, int os_errno) noexcept nogil:
-    error.kind, error.os_errno = VRAM_SYSTEM_ERROR, os_errno
+cdef int data_lost(vram_error* error, const char* folder) noexcept nogil:
+    error.kind, error.os_errno = VRAM_SYSTEM_ERROR, EIO
     snprintf(
         error.text, sizeof(error.text),
-        "Virtual VRAM cannot trust its spill file in %.700s: the disk lost a write that the system had accepted (%s). "
-        "Start again with another disk in VirtualVRAM(spill_dir=...).",
-        folder, strerror(os_errno),
+        "Virtual VRAM cannot trust its spill file in %.600s: the disk lost a write that the system had accepted (%s). "
+        "The tensor or block that held this data cannot be used again, but others can. Check that disk and its free "
+        "space, or choose another with --spill-dir or VirtualVRAM(spill_dir=...).",
+        folder, strerror(EIO),
     )
     return -1
 

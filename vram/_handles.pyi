@@ -1,4 +1,7 @@
-from typing import final
+from collections.abc import Callable
+from typing import TypeVar, final
+
+_T = TypeVar("_T")
 
 API_ADDRESS: int
 
@@ -19,4 +22,5 @@ class Block:
     @property
     def address(self) -> int: ...
     def view(self, offset: int = 0, nbytes: int | None = None, *, readonly: bool = False) -> memoryview: ...
+    def _read(self, offset: int, nbytes: int, reader: Callable[[memoryview], _T]) -> _T: ...
     def free(self) -> None: ...

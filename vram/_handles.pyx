@@ -6,7 +6,7 @@ cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
 
 from vram cimport _pool, _registry, _table
-from vram._api cimport VRAM_READ, VRAM_SHARED, VRAM_WRITE, vram_api, vram_error, vram_stats
+from vram._api cimport VRAM_READ, VRAM_SHARED, VRAM_VERIFY_LATER, VRAM_WRITE, vram_api, vram_error, vram_stats
 from vram._errors cimport as_exception
 
 cdef vram_api* api = _table.api()
@@ -97,13 +97,29 @@ cdef class Block:
 
     def view(self, offset=0, nbytes=None, *, readonly=False):
         """A memoryview of the block or a part of it. Those bytes stay in RAM until the view is released."""
+        return self.window(offset, nbytes, VRAM_SHARED | (VRAM_READ if readonly else VRAM_WRITE))
+
+    def _read(self, offset, nbytes, reader):
+        """Call `reader` with a read-only view that it must not keep. Unlike `view`, this copies nothing from disk."""
+        cdef vram_error error
+        cdef size_t start = offset, length = nbytes
+        cdef int failure = 0
+        with self.window(offset, nbytes, VRAM_READ | VRAM_VERIFY_LATER) as view:
+            result = reader(view)
+            with nogil:
+                failure = api.verify(self.block, start, length, &error)
+        if failure:
+            raise as_exception(&error)
+        return result
+
+    cdef window(self, offset, nbytes, int mode):
         self.live()
         offset = operator.index(offset)
         nbytes = self.nbytes - offset if nbytes is None else operator.index(nbytes)
         if offset < 0 or nbytes < 0 or offset + nbytes > self.nbytes:
             raise ValueError(f"{nbytes} bytes at offset {offset} are not inside this block of {self.nbytes} bytes")
         cdef Window window = Window.__new__(Window)
-        window.block, window.offset, window.nbytes, window.readonly = self, offset, nbytes, readonly
+        window.block, window.offset, window.nbytes, window.mode = self, offset, nbytes, mode
         return memoryview(window)
 
     def free(self):
@@ -122,17 +138,17 @@ cdef class Window:
 
     cdef Block block
     cdef size_t offset, nbytes
-    cdef bint readonly
+    cdef int mode
 
     def __getbuffer__(self, Py_buffer* buffer, int flags):
         cdef void* block = self.block.live()
         cdef vram_error error
-        cdef int failure, mode = VRAM_SHARED | (VRAM_READ if self.readonly else VRAM_WRITE)
+        cdef bint failure
         cdef char* start = api.address(block) + self.offset if self.nbytes else <char*>""
-        PyBuffer_FillInfo(buffer, self, start, self.nbytes, self.readonly, flags)
+        PyBuffer_FillInfo(buffer, self, start, self.nbytes, not self.mode & VRAM_WRITE, flags)
         self.block.views += 1
         with nogil:
-            failure = api.pin(block, self.offset, self.nbytes, mode, &error)
+            failure = api.pin(block, self.offset, self.nbytes, self.mode, &error) < 0
         if failure:
             self.block.views -= 1
             raise as_exception(&error)

@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from vram._arena cimport EMPTY, MAPPED, PRIVATE, SPILLED, Arena, Frame, FrameList, frame_at
+from vram._arena cimport CLAIMED, DOOMED, EMPTY, MAPPED, PRIVATE, SCRATCH, SPILLED, Arena, Frame, FrameList, frame_at
 from vram._blocks cimport BINS, Block, Heap
 from vram._handles cimport PoolHandle
-from vram._pool cimport ALIGNMENT, CLAIMED, DOOMED, SCRATCH
+from vram._pool cimport ALIGNMENT
 from vram._registry cimport Pool
 from vram._prefetch cimport AHEAD, Prefetcher
 
@@ -98,6 +98,8 @@ cdef walk_frames(Arena* arena, count, list idle, list leaving, list cached, list
         if frame.kept:
             require(frame.state == SPILLED, "only spilled frames are left in the page cache")
             kept.append(<size_t>frame)
+        require(frame.state == MAPPED or not frame.shared, "only mapped frames have shared windows")
+        require(frame.on_disk or not frame.checksum, "only frames in the file have a checksum")
         if frame.state == EMPTY:
             require(not frame.pins and not frame.on_disk and not frame.moved, "an empty frame holds nothing")
             continue
@@ -105,6 +107,7 @@ cdef walk_frames(Arena* arena, count, list idle, list leaving, list cached, list
         require(arena.windowed[i] == (frame.state != PRIVATE), "a frame shows the file when its data is there")
         if frame.state == SPILLED or frame.state == MAPPED:
             require(frame.on_disk and arena.fd >= 0 and arena.users[i] > 0, "the file keeps live data only")
+            require(frame.shared == (frame.checksum == 0), "data in the file has a checksum, unless it is shared")
         count["moved"] += frame.moved
         if frame.state == SPILLED:
             require(not frame.pins, "pinned frames are in RAM")

@@ -1,12 +1,12 @@
 """The ledger: one card's books under one lock, behind the C interface of vram.h."""
 
 from libc.errno cimport ENOMEM
-from libc.stdint cimport SIZE_MAX, uint32_t
+from libc.stdint cimport SIZE_MAX, int64_t, uint32_t
 from libc.stdlib cimport calloc, free
 
 from vram cimport _blocks, _booking, _errors, _expandable, _history, _os, _segments
-from vram._api cimport vram_ledger_stats, vram_stat
-from vram._books cimport PENDING, SHARED, UNMAPPED, Cache, Segment, driver_free, plain_request, segment_of
+from vram._api cimport VRAM_ALL, vram_ledger_stats, vram_listener, vram_stat
+from vram._books cimport PENDING, SHARED, UNMAPPED, Cache, Segment, driver_free, plain_request, reserved, segment_of
 from vram._os cimport spin_lock as lock, spin_unlock as unlock
 
 
@@ -16,6 +16,7 @@ cdef extern from * nogil:
 
 cdef Ledger* ledgers = NULL
 cdef int ledgers_lock = 0  # taken before any ledger's lock
+cdef vram_listener listener = NULL
 
 
 # Lifetime
@@ -143,7 +144,10 @@ cdef Block* book_request(Ledger* ledger, Request* request, vram_error* error) no
     lock(&ledger.lock)
     cdef Block* entry = _booking.book(ledger, request, error) if request.nbytes else &ledger.nothing
     ledger.references += entry != NULL
+    cdef size_t allocated = ledger.stats.allocated_bytes[<int>VRAM_ALL].current, held = reserved(ledger)
     unlock(&ledger.lock)
+    if listener != NULL and entry != NULL and entry.size:
+        listener(ledger, entry.address, entry.size, allocated, held)
     return entry
 
 
@@ -157,10 +161,20 @@ cdef void refund(void* handle) noexcept nogil:
     cdef Block* entry = <Block*>handle
     cdef Ledger* ledger = segment_of(entry).ledger
     cdef uint32_t stack = stack_for(ledger, _history.EVERYTHING)
+    cdef char* address = entry.address
+    cdef int64_t size = entry.size
     lock(&ledger.lock)
-    if entry.size:
+    if size:
         _booking.refund(ledger, entry, stack)
+    cdef size_t allocated = ledger.stats.allocated_bytes[<int>VRAM_ALL].current, held = reserved(ledger)
     unlock_and_let_go(ledger)
+    if listener != NULL and size:
+        listener(ledger, address, -size, allocated, held)
+
+
+cdef void watch(vram_listener new) noexcept nogil:
+    global listener
+    listener = new
 
 
 cdef int check_room(void* handle, size_t nbytes, uint64_t stream, vram_error* error) noexcept nogil:
@@ -230,6 +244,7 @@ cdef void reset_totals(void* handle) noexcept nogil:
 
 cdef void fill(vram_api* table) noexcept nogil:
     table.book, table.refund, table.ledger_room = book, refund, check_room
+    table.watch_ledgers = watch
     table.ledger_empty_cache, table.ledger_stats = empty_cache, read_stats
     table.ledger_reset_peaks, table.ledger_reset_totals = reset_peaks, reset_totals
 

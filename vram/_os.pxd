@@ -48,6 +48,7 @@ cdef int map_file(char* address, size_t nbytes, int fd, size_t offset, bint shar
 cdef bint move_pages(char* source, char* target, size_t nbytes) noexcept nogil
 cdef int populate(char* address, size_t nbytes) noexcept nogil
 cdef bint is_cold(char* address) noexcept nogil
+cdef bint may_be_written(char* address, size_t nbytes) noexcept nogil
 cdef void depopulate(char* address, size_t nbytes, int fd, size_t offset) noexcept nogil
 
 cdef int open_spill_file(const char* folder, int* fd) noexcept nogil
@@ -55,7 +56,10 @@ cdef void close_file(int fd) noexcept nogil
 cdef int write_file(int fd, size_t offset, char* data, size_t nbytes) noexcept nogil
 cdef int read_file(int fd, size_t offset, char* data, size_t nbytes) noexcept nogil
 cdef void uncache(int fd, size_t offset, size_t nbytes) noexcept nogil
-cdef int late_write_error(int fd) noexcept nogil
+cdef int sync_file(int fd) noexcept nogil
+cdef bint is_shorter(int fd, size_t nbytes) noexcept nogil
+cdef bint counts_reads(int fd) noexcept nogil
+cdef uint64_t io_stamp(int fd) noexcept nogil
 cdef int allocate_space(int fd, size_t offset, size_t nbytes) noexcept nogil
 cdef void punch_hole(int fd, size_t offset, size_t nbytes) noexcept nogil
 

@@ -1,15 +1,17 @@
 """Every call to the operating system. Each Linux-only call has a plain POSIX path beside it."""
 
-from libc.errno cimport EINTR, EINVAL, EIO, ENOSPC, errno
+from libc.errno cimport EINTR, EINVAL, EIO, ENOSYS, errno
 from libc.stdint cimport uint64_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport getenv
 from posix.fcntl cimport F_SETFD, FD_CLOEXEC, fcntl
 from posix.mman cimport MAP_ANON, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
+from posix.resource cimport RUSAGE_SELF, getrusage, rusage
 from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
+from posix.stat cimport fstat, struct_stat
 from posix.stdlib cimport mkstemp
 from posix.time cimport CLOCK_MONOTONIC, CLOCK_REALTIME, clock_gettime, timespec
-from posix.unistd cimport close, pread, pwrite, unlink
+from posix.unistd cimport close, fdatasync, pread, pwrite, unlink
 
 
 cdef extern from * nogil:
@@ -28,7 +30,11 @@ cdef extern from * nogil:
     #define linux_huge_pages(address, n, on) madvise(address, n, (on) ? MADV_HUGEPAGE : MADV_NOHUGEPAGE)
     #define linux_open_unnamed(folder) open(folder, O_TMPFILE | O_RDWR | O_EXCL | O_CLOEXEC, 0600)
     #define linux_punch(fd, offset, n) fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, n)
-    #define linux_write_status(fd) sync_file_range(fd, (off_t)1 << 62, 1, SYNC_FILE_RANGE_WAIT_BEFORE)
+    #define linux_open_page_map() open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC)
+    #include <sys/vfs.h>
+    #include <unistd.h>
+    static unsigned linux_file_system(int fd) { struct statfs status; return fstatfs(fd, &status) ? 0 : status.f_type; }
+    #define linux_counts_io() (access("/proc/self/io", F_OK) == 0)
     #else
     #define LINUX_NORESERVE 0
     #define linux_move(source, target, n) 0
@@ -38,7 +44,9 @@ cdef extern from * nogil:
     #define linux_huge_pages(address, n, on) (-1)
     #define linux_open_unnamed(folder) (-1)
     #define linux_punch(fd, offset, n) (-1)
-    #define linux_write_status(fd) 0
+    #define linux_open_page_map() (-1)
+    #define linux_file_system(fd) 0
+    #define linux_counts_io() 0
     #endif
     """
     int LINUX_NORESERVE
@@ -49,7 +57,13 @@ cdef extern from * nogil:
     int linux_huge_pages(char* address, size_t n, bint on)
     int linux_open_unnamed(const char* folder)
     int linux_punch(int fd, size_t offset, size_t n)
-    int linux_write_status(int fd)
+    int linux_open_page_map()
+    unsigned linux_file_system(int fd)
+    bint linux_counts_io()
+
+
+cdef extern from "<unistd.h>" nogil:
+    int getpagesize()
 
 
 cdef extern from "<fcntl.h>" nogil:
@@ -103,8 +117,9 @@ cdef int map_memory(char* address, size_t nbytes) noexcept nogil:
 
 
 cdef int map_file(char* address, size_t nbytes, int fd, size_t offset, bint shared) noexcept nogil:
-    """Replace what is at `address` with a window on the file."""
-    if mmap(address, nbytes, READ_WRITE, (MAP_SHARED if shared else MAP_PRIVATE) | MAP_FIXED, fd, offset) == MAP_FAILED:
+    """Replace what is at `address` with a window on the file. Writes reach the file only if it is shared."""
+    cdef int kind = MAP_SHARED if shared else MAP_PRIVATE | LINUX_NORESERVE
+    if mmap(address, nbytes, READ_WRITE, kind | MAP_FIXED, fd, offset) == MAP_FAILED:
         return errno
     return 0
 
@@ -118,13 +133,18 @@ cdef bint move_pages(char* source, char* target, size_t nbytes) noexcept nogil:
 
 
 cdef int populate(char* address, size_t nbytes) noexcept nogil:
-    """Fault a file window in now, so that an I/O error is a return value rather than a SIGBUS later."""
-    while linux_calls and linux_populate(address, nbytes) != 0:
-        if errno == EINVAL:  # before Linux 5.14: the pages come in as they are read
+    """Fault a file window in now, so that an I/O error is a return value rather than a SIGBUS later.
+
+    ENOSYS means that the system cannot, and the pages come in as they are read.
+    """
+    while linux_calls:
+        if linux_populate(address, nbytes) == 0:
+            return 0
+        if errno == EINVAL:  # before Linux 5.14
             break
         if errno != EINTR:
             return EIO
-    return 0
+    return ENOSYS
 
 
 cdef bint is_cold(char* address) noexcept nogil:
@@ -133,10 +153,27 @@ cdef bint is_cold(char* address) noexcept nogil:
     return linux_calls and linux_in_core(address, &answer) == 0 and not answer & 1
 
 
+cdef bint may_be_written(char* address, size_t nbytes) noexcept nogil:
+    """False if each page of a private window is known to be the file's own, and not a copy. POSIX cannot tell."""
+    cdef uint64_t entries[512]  # for a page: bit 63 is "present", 62 "swapped" and 61 "belongs to a file"
+    cdef size_t page_bytes = getpagesize(), count = nbytes // page_bytes, i
+    cdef int fd = linux_open_page_map() if linux_calls and count <= 512 else -1
+    if fd < 0:
+        return True
+    cdef int failure = read_file(fd, <size_t>address // page_bytes * 8, <char*>entries, count * 8)
+    close(fd)
+    if failure:
+        return True
+    for i in range(count):
+        if entries[i] >> 62 and not entries[i] >> 61 & 1:
+            return True
+    return False
+
+
 cdef void depopulate(char* address, size_t nbytes, int fd, size_t offset) noexcept nogil:
-    """Hand a shared file window's pages back to the page cache. The window stays valid."""
+    """Hand a private window's pages back to the page cache, and drop its copies. The window stays valid."""
     if not linux_calls or linux_depopulate(address, nbytes) != 0:
-        map_file(address, nbytes, fd, offset, True)
+        map_file(address, nbytes, fd, offset, False)
 
 
 cdef int open_spill_file(const char* folder, int* fd) noexcept nogil:
@@ -188,12 +225,40 @@ cdef void uncache(int fd, size_t offset, size_t nbytes) noexcept nogil:
     posix_fadvise(fd, offset, nbytes, POSIX_FADV_DONTNEED)
 
 
-cdef int late_write_error(int fd) noexcept nogil:
-    """Whether a write that the page cache took has since failed on the disk. It is reported once.
+cdef int sync_file(int fd) noexcept nogil:
+    """Wait until the disk has the file. A write that has failed since the last call is reported, once."""
+    while fdatasync(fd) != 0:
+        if errno != EINTR:
+            return errno
+    return 0
 
-    Waiting on a range with no pages asks without blocking. POSIX can only ask by flushing the whole file.
+
+cdef bint is_shorter(int fd, size_t nbytes) noexcept nogil:
+    cdef struct_stat status
+    return fstat(fd, &status) == 0 and <size_t>status.st_size < nbytes
+
+
+cdef bint counts_reads(int fd) noexcept nogil:
+    """Whether the system is known to count this file's reads from the disk. Those of FUSE, for one, it may not."""
+    return linux_calls and linux_counts_io() and linux_file_system(fd) in (
+        0xEF53U,  # ext4
+        0x58465342U,  # XFS
+        0x9123683EU,  # Btrfs
+        0x01021994U,  # tmpfs
+        0x794C7630U,  # overlayfs
+    )
+
+
+cdef uint64_t io_stamp(int fd) noexcept nogil:
+    """A number that changes whenever this process reads from a disk, or the file is written.
+
+    It is 0 if there is no telling, as in sandboxes that leave all the counts at zero.
     """
-    return errno if linux_calls and linux_write_status(fd) != 0 and errno in (EIO, ENOSPC) else 0
+    cdef rusage usage
+    cdef struct_stat status
+    if getrusage(RUSAGE_SELF, &usage) != 0 or usage.ru_minflt == 0 or fstat(fd, &status) != 0:
+        return 0
+    return <uint64_t>status.st_mtim.tv_sec * 1000000000 + status.st_mtim.tv_nsec + usage.ru_majflt + usage.ru_inblock
 
 
 cdef int allocate_space(int fd, size_t offset, size_t nbytes) noexcept nogil:

@@ -20,6 +20,7 @@ cdef struct Pager:
     FrameList leaving  # in use, and next to be evicted; the writer is saving the PRIVATE ones
     FrameList cached  # not in use: warm memory for the next block
     bint writing_out  # an eviction has needed a write since `leaving` was last filled
+    bint has_idle_shared  # a shared window has been unpinned since the last trim
     uint64_t clock
     uint64_t hits, misses, wait_nanoseconds
     Courier writer
@@ -34,9 +35,16 @@ cdef void destroy(Pager* pager) noexcept nogil
 cdef void stop_threads(Pager* pager) noexcept nogil
 cdef void claim(Pager* pager, Arena* arena, size_t first, size_t last) noexcept nogil
 cdef void disown(Pager* pager, Arena* arena, size_t first, size_t last) noexcept nogil
-cdef int pin(Pager* pager, Arena* arena, size_t first, size_t last, int mode, vram_error* error) noexcept nogil
+cdef int pin(
+    Pager* pager, Arena* arena, size_t first, size_t last, size_t nbytes, int mode, vram_error* error
+) noexcept nogil
+cdef int verify(Pager* pager, Arena* arena, size_t first, size_t last, vram_error* error) noexcept nogil
 cdef int trim(Pager* pager, vram_error* error) noexcept nogil
 cdef void empty_cache(Pager* pager) noexcept nogil
+
+
+cdef inline bint needs_trim(Pager* pager) noexcept nogil:
+    return pager.frames.resident > pager.limit or pager.has_idle_shared
 
 
 cdef inline bint pin_quickly(Pager* pager, Frame* frame) noexcept nogil:
@@ -59,5 +67,7 @@ cdef inline void unpin(Pager* pager, Arena* arena, size_t first, size_t last) no
     for i in range(first, last + 1):
         frame = &arena.frames[i]
         frame.pins -= 1
+        if frame.shared:
+            arena.unsynced = pager.has_idle_shared = True
         if frame.pins == 0 and in_ram(frame.state):
             append(&pager.idle, frame)

@@ -2,8 +2,8 @@
 
 from libc.stdint cimport uint64_t
 
-from vram cimport _courier, _frames, _os, _page_cache, _prefetch
-from vram._api cimport VRAM_READ, VRAM_WRITE, vram_error
+from vram cimport _courier, _frames, _integrity, _os, _page_cache, _prefetch
+from vram._api cimport VRAM_OVERDRAW, VRAM_SHARED, VRAM_VERIFY_LATER, VRAM_WRITE, vram_error
 from vram._arena cimport EMPTY, MAPPED, PRIVATE, SPILLED, Arena, Frame, append, file_offset, in_ram, remove
 from vram._reuse cimport next_use, record_use
 
@@ -12,12 +12,14 @@ cdef enum:
     CACHE_SHARE = 16  # RAM may exceed the peak in use by one part in this many before cached frames are recycled
     MOST_LEAVING = 16
     LEAVING_SHARE = 32  # and about one part in this many of the budget: choosing early is choosing less well
+    SMALL_READ_SHARE = 16  # a read of at most one part in this many of a frame gets a copy, not a window
 
 
 cdef void init(Pager* pager, unsigned frame_shift, size_t ram, size_t spare) noexcept nogil:
     pager.frames.frame_bytes = pager.page_cache.frame_bytes = <size_t>1 << frame_shift
     set_budget(pager, ram, spare)
-    _courier.init(&pager.writer, _os.write_file, pager.frames.frame_bytes, 1)  # a file takes one write at a time
+    # One thread, since a file takes one write at a time.
+    _courier.init(&pager.writer, _integrity.write_changed, pager.frames.frame_bytes, 1)
     _prefetch.init(&pager.prefetcher, pager.frames.frame_bytes)
 
 
@@ -49,10 +51,11 @@ cdef inline bint unlist(Pager* pager, Frame* frame) noexcept nogil:
         return False
     remove(&pager.leaving, frame)
     frame.leaving = False
-    if not _courier.take_back(&pager.writer, &frame.job):
+    if not frame.job.submitted:
         return False
-    pager.frames.bytes_written += pager.frames.frame_bytes
-    return True
+    cdef bint saved = _courier.take_back(&pager.writer, &frame.job)
+    _frames.note_written(&pager.frames, frame)
+    return saved
 
 
 cdef Frame* choose_victim(Pager* pager) noexcept nogil:
@@ -92,6 +95,15 @@ cdef void drop_cached(Pager* pager, Frame* heir) noexcept nogil:
     _frames.make_empty(&pager.frames, frame, heir)
 
 
+cdef inline int close_window(Pager* pager, Frame* frame, vram_error* error) noexcept nogil:
+    """Afterwards a MAPPED frame is PRIVATE, or its window shows nothing but the file, and can be dropped."""
+    if frame.state != MAPPED:
+        return 0
+    if frame.shared:
+        return _frames.unshare(&pager.frames, frame, error)
+    return _frames.keep_writes(&pager.frames, frame, error)
+
+
 cdef int evict(Pager* pager, Frame* heir, vram_error* error) noexcept nogil:
     """Take one unpinned frame out of RAM. There must be one."""
     if pager.cached.length:
@@ -99,11 +111,12 @@ cdef int evict(Pager* pager, Frame* heir, vram_error* error) noexcept nogil:
         return 0
     cdef Frame* frame = pager.leaving.oldest if pager.leaving.length else choose_victim(pager)
     cdef bint saved = unlist(pager, frame)
-    if frame.state == PRIVATE:
-        if not saved and _frames.write_out(&pager.frames, frame, error):
-            append(&pager.idle, frame)
-            return -1
-        pager.writing_out = True
+    if close_window(pager, frame, error) or (
+        frame.state == PRIVATE and not saved and _frames.write_out(&pager.frames, frame, error)
+    ):
+        append(&pager.idle, frame)
+        return -1
+    pager.writing_out |= frame.state == PRIVATE
     _frames.make_spilled(&pager.frames, frame, heir)
     _page_cache.admit(&pager.page_cache, frame, pager.clock)
     _prefetch.expect(&pager.prefetcher, frame, pager.clock)
@@ -123,14 +136,26 @@ cdef int shrink(Pager* pager, size_t room, Frame* heir, vram_error* error) noexc
     return 0
 
 
-cdef int bring_in(Pager* pager, Frame* frame, bint writing, vram_error* error) noexcept nogil:
+cdef int bring_in(Pager* pager, Frame* frame, int mode, bint copying, vram_error* error) noexcept nogil:
+    """The frame is not PRIVATE. If it is MAPPED, then no other thread is using it, and a copy is wanted."""
     if frame.state == SPILLED:
         stop_expecting(pager, frame)
+    elif close_window(pager, frame, error):
+        return -1
+    elif frame.state == PRIVATE:
+        return 0
+    # Half as much again as the ceiling is, by default, three quarters of the machine's available memory.
+    if mode & VRAM_OVERDRAW and pager.frames.resident <= pager.ceiling + pager.ceiling // 2:
+        if frame.state == SPILLED and not copying:
+            return _frames.make_mapped(&pager.frames, frame, error)
+        return _frames.make_private(&pager.frames, frame, error)
     if pager.frames.resident >= pager.ceiling and not evictable(pager):
         # One op wants more than the machine can spare. The system pages its windows in and out as it runs.
-        return 0 if frame.state == MAPPED else _frames.make_mapped(&pager.frames, frame, False, error)
-    if frame.state == SPILLED and not writing:
-        return shrink(pager, 1, NULL, error) or _frames.make_mapped(&pager.frames, frame, True, error)
+        if frame.state == SPILLED and _frames.make_mapped(&pager.frames, frame, error):
+            return -1
+        return _frames.make_shared(&pager.frames, frame, error) if mode & VRAM_WRITE or frame.state == EMPTY else 0
+    if frame.state == SPILLED and not copying:
+        return shrink(pager, 1, NULL, error) or _frames.make_mapped(&pager.frames, frame, error)
     if pager.cached.length and pager.frames.resident >= pager.peak_live + pager.peak_live // CACHE_SHARE:
         drop_cached(pager, frame)  # so holes between blocks cost address space, not RAM
     elif shrink(pager, frame.state != MAPPED, frame, error):
@@ -138,11 +163,13 @@ cdef int bring_in(Pager* pager, Frame* frame, bint writing, vram_error* error) n
     return _frames.make_private(&pager.frames, frame, error)
 
 
-cdef inline bint is_ready(Frame* frame, bint writing) noexcept nogil:
-    if frame.state == MAPPED:
-        # Replacing the mapping under another thread would break its access, so then write through the window.
-        return not writing or not (frame.pins == 1 or frame.pinner == _os.thread_id())
-    return frame.state == PRIVATE
+cdef inline bint is_ready(Frame* frame, bint copying) noexcept nogil:
+    if frame.state != MAPPED:
+        return frame.state == PRIVATE
+    if frame.shared:
+        return frame.pins > 1
+    # Replacing the mapping under another thread would break its access, so then use the window.
+    return not copying or not (frame.pins == 1 or frame.pinner == _os.thread_id())
 
 
 cdef void claim(Pager* pager, Arena* arena, size_t first, size_t last) noexcept nogil:
@@ -176,17 +203,26 @@ cdef void disown(Pager* pager, Arena* arena, size_t first, size_t last) noexcept
             _frames.release_disk(&pager.frames, frame)
 
 
-cdef int pin(Pager* pager, Arena* arena, size_t first, size_t last, int mode, vram_error* error) noexcept nogil:
-    """Bring claimed frames into RAM and hold them there, over the budget if nothing else can go."""
-    cdef size_t reader = _os.thread_id() if mode == VRAM_READ else 0, i
+cdef int pin(
+    Pager* pager, Arena* arena, size_t first, size_t last, size_t nbytes, int mode, vram_error* error
+) noexcept nogil:
+    """Bring claimed frames into RAM and hold them there, over the budget if nothing else can go.
+
+    Returns whether any of them is a window, or -1.
+    """
+    cdef size_t reader = 0 if mode & (VRAM_WRITE | VRAM_SHARED) else _os.thread_id(), i
+    # A window has to be verified after each use. Nobody can do that for a view, and it would cost far more than a
+    # small read. So those get a private copy, as writers do.
+    cdef bint copying = not reader or nbytes <= pager.frames.frame_bytes // SMALL_READ_SHARE
+    cdef bint verify_now = not mode & VRAM_VERIFY_LATER, windowed = False
     cdef uint64_t waiting_since = 0
     cdef int failure = 0
     cdef Frame* frame
     pager.clock += 1
     for i in range(first, last + 1):  # all first, so that none is evicted to make room for another
         frame = &arena.frames[i]
-        if frame.pins == 0 and in_ram(frame.state) and unlist(pager, frame) and not mode & VRAM_WRITE:
-            _frames.make_spilled(&pager.frames, frame, NULL)  # mapped from the file, it need not be written again
+        if frame.pins == 0 and in_ram(frame.state) and unlist(pager, frame) and not copying:
+            _frames.make_spilled(&pager.frames, frame, NULL)  # mapped from the file, it is cheaper to evict
         frame.pins += 1
         frame.arena, frame.address = arena, arena.base + (i << arena.frame_shift)
         record_use(&frame.history, pager.clock)
@@ -197,31 +233,67 @@ cdef int pin(Pager* pager, Arena* arena, size_t first, size_t last, int mode, vr
                 _prefetch.hurry(&pager.prefetcher, frame)  # so that the frames are read side by side
     for i in range(first, last + 1):
         frame = &arena.frames[i]
-        if not is_ready(frame, mode & VRAM_WRITE):
+        if not is_ready(frame, copying):
             if not waiting_since and (frame.state != EMPTY or needs_eviction(pager, 1)):
                 waiting_since = _os.nanoseconds()
-            failure = bring_in(pager, frame, mode & VRAM_WRITE, error)
-            if failure:
-                unpin(pager, arena, first, last)
-                break
-            if pager.writing_out:
+            failure = bring_in(pager, frame, mode, copying, error)
+            if pager.writing_out and not failure:
                 write_behind(pager)
+        if frame.state == MAPPED and not frame.shared and not failure:
+            failure = _frames.load_window(&pager.frames, frame, fits_machine(pager), verify_now, error)
+        if failure:
+            unpin(pager, arena, first, last)
+            break
+        windowed |= frame.state == MAPPED
         frame.pinner = reader if frame.pins == 1 or frame.pinner == reader else 0
         pager.peak_live = max(pager.peak_live, pager.frames.resident - pager.cached.length)
     if waiting_since:
         pager.wait_nanoseconds += _os.nanoseconds() - waiting_since
     if pager.frames.spilled:
         _prefetch.advance(&pager.prefetcher, pager.clock)
-    return failure
+    return failure or windowed
+
+
+cdef int verify(Pager* pager, Arena* arena, size_t first, size_t last, vram_error* error) noexcept nogil:
+    """Mark the blocks on these pinned frames if the disk has lost their data."""
+    cdef bint any_shared = False
+    cdef Frame* frame
+    cdef size_t i
+    for i in range(first, last + 1):
+        frame = &arena.frames[i]
+        if frame.shared:
+            any_shared = True
+        elif frame.state == MAPPED and _integrity.is_due(frame):
+            if _frames.load_window(&pager.frames, frame, fits_machine(pager), True, error):
+                return -1
+    if any_shared:
+        _integrity.sync_windows(arena)
+    return 0
+
+
+cdef inline bint fits_machine(Pager* pager) noexcept nogil:
+    return pager.frames.resident <= pager.ceiling
 
 
 cdef inline bint needs_eviction(Pager* pager, size_t room) noexcept nogil:
     return pager.frames.resident - pager.cached.length + room > pager.limit
 
 
+cdef int unshare_all(Pager* pager, Frame* frame, vram_error* error) noexcept nogil:
+    """From `frame` to the end of its list. Data in a shared window has no checksum, so must not stay there."""
+    while frame != NULL:
+        if frame.shared and _frames.unshare(&pager.frames, frame, error):
+            return -1
+        frame = frame.next
+    return 0
+
+
 cdef int trim(Pager* pager, vram_error* error) noexcept nogil:
     cdef uint64_t waiting_since = _os.nanoseconds() if needs_eviction(pager, 0) else 0
     cdef int failure = shrink(pager, 0, NULL, error)
+    if pager.has_idle_shared and not failure:
+        failure = unshare_all(pager, pager.idle.oldest, error) or unshare_all(pager, pager.leaving.oldest, error)
+        pager.has_idle_shared = failure
     if waiting_since:
         pager.wait_nanoseconds += _os.nanoseconds() - waiting_since
     return failure

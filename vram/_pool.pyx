@@ -1,11 +1,13 @@
 """One pool: capacity, blocks, arenas and the pager under one lock, behind the C interface of vram.h."""
 
 from libc.errno cimport ENOMEM
+from libc.stdint cimport uint8_t
 
 from vram cimport _arena, _blocks, _errors, _notice, _pager, _registry
-from vram._api cimport VRAM_WRITE, vram_api, vram_error, vram_stats
-from vram._arena cimport Arena, frame_at
+from vram._api cimport vram_api, vram_error, vram_stats
+from vram._arena cimport CLAIMED, DOOMED, LOST, SCRATCH, Arena, frame_at
 from vram._blocks cimport Block, Heap
+from vram._os cimport peek, poke
 from vram._os cimport pthread_mutex_lock as lock, pthread_mutex_unlock as unlock
 
 cdef enum:
@@ -133,8 +135,8 @@ cdef inline void charge(Pool* pool, size_t size) noexcept nogil:
 
 
 cdef inline void announce_spilling(Pool* pool) noexcept nogil:
-    if pool.pager.frames.bytes_written and not pool.announced:
-        pool.announced = True
+    if pool.pager.frames.bytes_written and not pool.has_spilled:
+        poke(&pool.has_spilled, True)
         _notice.spilling_began(pool.pager.frames.spill_dir, pool.stats.allocated, pool.stats.size, pool.stats.ram)
 
 
@@ -144,21 +146,32 @@ cdef inline int hold(
     cdef Arena* arena = <Arena*>block.segment
     cdef char* start = block.address + offset
     cdef size_t first, last
+    cdef uint8_t flags = block.flags
+    cdef int windowed = False
     if pool.forked:
         return _errors.forked(error)
     if nbytes:
-        if not block.flags & CLAIMED:
+        if flags & LOST:
+            return _errors.data_lost(error, pool.pager.frames.spill_dir)
+        if not flags & CLAIMED:
             block.flags |= CLAIMED
             _pager.claim(
                 &pool.pager, arena, frame_at(arena, block.address), frame_at(arena, block.address + block.size - 1)
             )
         first, last = frame_at(arena, start), frame_at(arena, start + nbytes - 1)
         if first != last or not _pager.pin_quickly(&pool.pager, &arena.frames[first]):
-            if _pager.pin(&pool.pager, arena, first, last, mode, error):
-                return -1
+            windowed = _pager.pin(&pool.pager, arena, first, last, nbytes, mode, error)
+            if not flags & CLAIMED:
+                block.flags &= ~LOST  # it had no data to lose
             announce_spilling(pool)
+            if windowed < 0:
+                return -1
+            if block.flags & LOST:
+                _pager.unpin(&pool.pager, arena, first, last)
+                return_to_budget(pool)
+                return _errors.data_lost(error, pool.pager.frames.spill_dir)
     block.pins += 1
-    return 0
+    return windowed
 
 
 cdef inline void let_go(Pool* pool, Block* block, size_t offset, size_t nbytes) noexcept nogil:
@@ -169,11 +182,17 @@ cdef inline void let_go(Pool* pool, Block* block, size_t offset, size_t nbytes) 
     block.pins -= 1
 
 
+cdef inline int evict_excess(Pool* pool, vram_error* error) noexcept nogil:
+    cdef int failure = 0
+    if _pager.needs_trim(&pool.pager) and not pool.forked:
+        failure = _pager.trim(&pool.pager, error)
+        announce_spilling(pool)
+    return failure
+
+
 cdef inline void return_to_budget(Pool* pool) noexcept nogil:
     cdef vram_error ignored  # the data stays in RAM, and the next pin that needs room reports the fault
-    if pool.pager.frames.resident > pool.pager.limit and not pool.forked:
-        _pager.trim(&pool.pager, &ignored)
-        announce_spilling(pool)
+    evict_excess(pool, &ignored)
 
 
 cdef void set_budget(Pool* pool, size_t ram, size_t spare) noexcept nogil:
@@ -200,12 +219,12 @@ cdef void* allocate(void* handle, size_t nbytes, vram_error* error) noexcept nog
     return block
 
 
-cdef void* allocate_scratch(void* handle, size_t nbytes, vram_error* error) noexcept nogil:
+cdef void* allocate_scratch(void* handle, size_t nbytes, int mode, vram_error* error) noexcept nogil:
     cdef Pool* pool = <Pool*>handle
     lock(&pool.lock)
     cdef Block* block = carve(pool, nbytes, error)
     if block != NULL:
-        if hold(pool, block, 0, block.size, VRAM_WRITE, error):
+        if hold(pool, block, 0, block.size, mode, error) < 0:
             discard(pool, block)
             block = NULL
         else:
@@ -267,9 +286,35 @@ cdef void* pool_of(void* block) noexcept nogil:
 cdef int pin(void* block, size_t offset, size_t nbytes, int mode, vram_error* error) noexcept nogil:
     cdef Pool* pool = owner(<Block*>block)
     lock(&pool.lock)
-    cdef int failure = hold(pool, <Block*>block, offset, nbytes, mode, error)
+    cdef int outcome = hold(pool, <Block*>block, offset, nbytes, mode, error)
+    unlock(&pool.lock)
+    return outcome
+
+
+cdef int verify(void* handle, size_t offset, size_t nbytes, vram_error* error) noexcept nogil:
+    cdef Block* block = <Block*>handle
+    cdef Pool* pool = owner(block)
+    nbytes = min(nbytes, block.size - offset)
+    if nbytes == 0 or not peek(&pool.has_spilled):
+        return 0
+    cdef Arena* arena = <Arena*>block.segment
+    cdef char* start = block.address + offset
+    lock(&pool.lock)
+    cdef int failure = _errors.forked(error) if pool.forked else _pager.verify(
+        &pool.pager, arena, frame_at(arena, start), frame_at(arena, start + nbytes - 1), error
+    )
+    if block.flags & LOST:
+        failure = _errors.data_lost(error, pool.pager.frames.spill_dir)
     unlock(&pool.lock)
     return failure
+
+
+cdef void mark_lost(void* handle) noexcept nogil:
+    cdef Block* block = <Block*>handle
+    cdef Pool* pool = owner(block)
+    lock(&pool.lock)
+    block.flags |= LOST
+    unlock(&pool.lock)
 
 
 cdef void unpin(void* handle, size_t offset, size_t nbytes, int then_trim) noexcept nogil:
@@ -284,11 +329,12 @@ cdef void unpin(void* handle, size_t offset, size_t nbytes, int then_trim) noexc
     unlock_or_destroy(pool)
 
 
-cdef void trim(void* handle) noexcept nogil:
+cdef int trim(void* handle, vram_error* error) noexcept nogil:
     cdef Pool* pool = <Pool*>handle
     lock(&pool.lock)
-    return_to_budget(pool)
+    cdef int failure = evict_excess(pool, error)
     unlock(&pool.lock)
+    return failure
 
 
 cdef void empty_cache(void* handle) noexcept nogil:
@@ -346,5 +392,6 @@ cdef void fill(vram_api* table) noexcept nogil:
     table.check_room = check_room
     table.address, table.pool_of, table.find_block = address, pool_of, _registry.find_block
     table.pin, table.unpin, table.trim = pin, unpin, trim
+    table.verify, table.mark_lost = verify, mark_lost
     table.empty_cache, table.stats = empty_cache, read_stats
     table.reset_peaks, table.reset_totals = reset_peaks, reset_totals

@@ -8,17 +8,17 @@ from libc.stdlib cimport free, realloc
 
 from vram cimport _courier, _os
 from vram._arena cimport Frame, file_offset
-from vram._courier cimport MOST_THREADS
+from vram._courier cimport MOST_THREADS, Job
 from vram._reuse cimport next_use
 
 cdef enum:
     PATIENCE = 64  # pins by which a frame may be late before its prediction is given up
 
 
-cdef int read_ahead(int fd, size_t offset, char* address, size_t nbytes) noexcept nogil:
+cdef int read_ahead(Job* job, size_t nbytes) noexcept nogil:
     # Through the window, because a fault there reads a huge page, where posix_fadvise reads small ones.
-    cdef int failure = _os.populate(address, nbytes)
-    _os.depopulate(address, nbytes, fd, offset)
+    cdef int failure = _os.populate(job.address, nbytes)
+    _os.depopulate(job.address, nbytes, job.fd, job.offset)
     return failure
 
 

@@ -10,7 +10,7 @@ cdef struct Pool:
     size_t references  # retains and blocks
     size_t retains
     bint forked  # unusable: some of the data is in the parent process's spill file
-    bint announced  # that it spills
+    int has_spilled  # is also read without the lock
     unsigned frame_shift
     vram_stats stats  # the pager keeps its own
     Pager pager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -53,8 +54,7 @@ class TensorStorage:
         block, shape, dtype = self._find(id)
         array = np.empty(shape, dtype)
         for offset, piece in _pieces(array):
-            with block.view(offset, piece.nbytes, readonly=True) as view:
-                np.copyto(piece, np.ndarray(piece.shape, dtype, view))
+            block._read(offset, piece.nbytes, functools.partial(_fill, piece))
         return array
 
     def delete_tensor(self, id: Hashable) -> None:
@@ -80,6 +80,12 @@ class TensorStorage:
             return self._entries[id]
         except KeyError:
             raise KeyError(f"no tensor is stored as {id!r}: list_tensors() gives the ids") from None
+
+
+def _fill(piece: NDArray[Any], view: memoryview) -> None:
+    import numpy as np
+
+    np.copyto(piece, np.ndarray(piece.shape, piece.dtype, view))
 
 
 def _pieces(array: NDArray[Any], offset: int = 0) -> Iterator[tuple[int, NDArray[Any]]]:

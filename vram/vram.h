@@ -14,7 +14,10 @@ enum { VRAM_OUT_OF_MEMORY = 1, VRAM_SYSTEM_ERROR = 2, VRAM_FORKED = 3 };
 enum {
   VRAM_READ = 0, /* undeclared writes are kept too, but may be slow */
   VRAM_WRITE = 1,
-  VRAM_SHARED = 2 /* or-ed in: other threads may use the bytes while the pinning thread does something else */
+  /* Or-ed in: */
+  VRAM_SHARED = 2,       /* other threads may use the bytes while the pinning thread does something else */
+  VRAM_VERIFY_LATER = 4, /* the caller will call `verify`, so `pin` need not check mapped bytes */
+  VRAM_OVERDRAW = 8      /* take RAM beyond the budget and evict nothing, for work that a full disk must not stop */
 };
 
 typedef struct {
@@ -50,6 +53,9 @@ typedef struct {
   uint64_t total, driver_free;
 } vram_ledger_stats;
 
+/* `change` is the entry's size, and negative for a refund. The totals are the ledger's afterwards. */
+typedef void (*vram_listener)(void* ledger, void* address, int64_t change, size_t allocated, size_t reserved);
+
 typedef struct {
   /* A pool lives while it is retained or has a block. */
   void (*retain)(void* pool);
@@ -57,8 +63,8 @@ typedef struct {
 
   /* A block that counts against the pool's size. No memory is touched. */
   void* (*allocate)(void* pool, size_t nbytes, vram_error* error);
-  /* A block that does not count, and is pinned for writing until it is adopted or freed. */
-  void* (*allocate_scratch)(void* pool, size_t nbytes, vram_error* error);
+  /* A block that does not count, and is pinned in `mode` until it is adopted or freed. */
+  void* (*allocate_scratch)(void* pool, size_t nbytes, int mode, vram_error* error);
   /* Turns scratch into an ordinary, unpinned block. */
   int (*adopt)(void* block, vram_error* error);
   /* A pinned block is freed by its last unpin. */
@@ -72,10 +78,16 @@ typedef struct {
   /* The live block, in any pool, that has all of these bytes; else NULL. Slow: it walks an arena. */
   void* (*find_block)(const char* address, size_t nbytes);
 
-  /* Pins may take the pool over its RAM budget: the last unpin of a piece of work should `trim` it. */
+  /* Pins may take the pool over its RAM budget: the last unpin of a piece of work should `trim` it.
+   * Returns 0, or 1 if some of the bytes are mapped from the spill file, and so call for `verify`. */
   int (*pin)(void* block, size_t offset, size_t nbytes, int mode, vram_error* error);
   void (*unpin)(void* block, size_t offset, size_t nbytes, int trim);
-  void (*trim)(void* pool);
+  int (*trim)(void* pool, vram_error* error);
+  /* After using pinned bytes and before trusting the result: fails if the disk lost any of the block's data.
+   * The range is cut off at the block's end. */
+  int (*verify)(void* block, size_t offset, size_t nbytes, vram_error* error);
+  /* For a block that was written from lost data: every later pin of it fails too. */
+  void (*mark_lost)(void* block);
 
   void (*empty_cache)(void* pool);
   void (*stats)(void* pool, vram_stats* stats);
@@ -103,6 +115,8 @@ typedef struct {
   void (*ledger_stats)(void* ledger, vram_ledger_stats* stats);
   void (*ledger_reset_peaks)(void* ledger);
   void (*ledger_reset_totals)(void* ledger);
+  /* The listener hears of every ledger's bookings and refunds, on the thread that made them, with no lock held. */
+  void (*watch_ledgers)(vram_listener listener);
 } vram_api;
 
 #endif

@@ -2,9 +2,13 @@
 
 import contextlib
 import io
+import json
+import textwrap
 
 import torch
 from torch import nn
+
+from tests.helpers import vgpu_command
 
 # The text after this fragment differs by operator and by torch version.
 MIXED = "Expected all tensors to be on the same device"
@@ -35,3 +39,10 @@ def adam_after_one_cpu_step(**kwargs):
     optimizer.step()
     optimizer.zero_grad()
     return model, optimizer
+
+
+def answer_on(card, source, **variables):
+    """What `source` leaves in `answer`, in a new process with two such cards."""
+    code = f"import json, torch\n{textwrap.dedent(source)}\nprint(json.dumps(answer))"
+    printed = vgpu_command("run", "--card", card, "--gpus", "2", "-c", code, env=variables).stdout
+    return json.loads(printed.splitlines()[-1])

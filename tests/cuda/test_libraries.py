@@ -1,5 +1,8 @@
 """Other people's programs, unchanged, and checked to have used a card."""
 
+import os
+import re
+
 import pytest
 import torch
 import transformers
@@ -44,6 +47,23 @@ def test_safetensors_go_to_and_from_a_card(tmp_path):
     save_file({"x": torch.arange(3, device="cuda")}, tmp_path / "file")
     x = load_file(tmp_path / "file", device="cuda:1")["x"]
     assert x.device == torch.device("cuda:1") and x.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("name", ["new", "old", "link", "absent/file", "folder"])
+def test_save_file_does_to_a_path_what_it_does_for_cpu_tensors(tmp_path, name):
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    def outcome(device):
+        folder = tmp_path / device
+        (folder / "folder").mkdir(parents=True), (folder / "old").touch(0o640), (folder / "link").symlink_to("old")
+        try:
+            save_file({"x": torch.arange(3, device=device)}, folder / name)
+        except SafetensorError as error:
+            return re.search(r"os error \d+", str(error))[0], sorted(os.listdir(folder))
+        return {path.name: (path.lstat().st_mode, path.is_file() and path.read_bytes()) for path in folder.iterdir()}
+
+    assert outcome("cuda") == outcome("cpu")
 
 
 def test_accelerates_own_test_script():

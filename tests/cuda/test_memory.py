@@ -129,7 +129,7 @@ def test_streams_have_pools_of_their_own():
 
 def test_free_memory_is_the_card_less_the_context_and_the_cache():
     free, total = torch.cuda.mem_get_info()
-    assert total == torch.cuda.get_device_properties().total_memory == free + memory_reserved() + 418 * MiB
+    assert total == torch.cuda.get_device_properties().total_memory == free + memory_reserved() + 552 * MiB
     assert "Allocated memory" in torch.cuda.memory_summary()
 
 

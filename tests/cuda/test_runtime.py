@@ -193,7 +193,9 @@ def test_a_training_step_does_not_synchronize():
 def test_registering_host_memory():
     x = torch.ones(100)
     torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(x.data_ptr(), x.nbytes, 0))
-    assert x.is_pinned() and torch.cuda.host_memory_stats()["allocated_bytes.current"] >= 400
+    assert x.is_pinned()
+    with pytest.raises(torch.cuda.CudaError, match="already mapped"):
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(x.data_ptr(), x.nbytes, 0))
     torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(x.data_ptr()))
     assert not x.is_pinned()
 
@@ -333,6 +335,7 @@ TORCH_LIBRARY(compiled, m) {
   m.def("both(Tensor x) -> Tensor").impl("both", c10::kCUDA, on_card).impl("both", c10::kCPU, on_host);
   m.def("card_only(Tensor x) -> Tensor").impl("card_only", c10::kCUDA, on_card);
 }
+TORCH_LIBRARY_IMPL(compiled, CUDA, m) { m.impl("defined_later", on_card); }
 """
 
 
@@ -353,3 +356,6 @@ def test_a_compiled_extensions_cuda_code_is_never_run(tmp_path, monkeypatch):
         torch.ops.compiled.card_only(x)
     with pytest.raises(NotImplementedError, match=r"CUDA extensions: compiled\.launch"):
         compiled.launch()
+    torch.library.define("compiled::defined_later", "(Tensor x) -> Tensor")  # as torchao does
+    with pytest.raises(NotImplementedError, match=r"vgpu\.implements\(torch\.ops\.compiled\.defined_later"):
+        torch.ops.compiled.defined_later(x)

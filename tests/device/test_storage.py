@@ -93,6 +93,14 @@ def raw_pointers(x):
     return x
 
 
+def same_shape_keeps_the_storage(x):
+    wide = x[:1].clone().expand(1 << 20)
+    wide.resize_as_(wide), wide.resize_(1 << 20)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        x.set_(x.untyped_storage(), 4, x.shape)
+    return wide, x.new_tensor([wide.untyped_storage().nbytes(), x.untyped_storage().nbytes()])
+
+
 def lazy_clone(x):
     return x._lazy_clone().add_(1), x
 
@@ -113,6 +121,7 @@ def lazy_clone(x):
         undeclared_writes,
         many_operands,
         raw_pointers,
+        same_shape_keeps_the_storage,
         lazy_clone,
     ],
 )

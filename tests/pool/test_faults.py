@@ -43,15 +43,19 @@ def test_nothing_is_lost_and_work_goes_on(faulty_io, fault, action, message):
     python(script, env={"LD_PRELOAD": faulty_io})
 
 
-def test_a_write_that_the_disk_loses_later_is_never_read_as_data(faulty_io):
+def test_a_write_that_the_disk_loses_is_never_read_as_data(faulty_io):
     script = f"""
         from tests.pool.test_pager import *
         vram, set_fault = VirtualVRAM(ram="32MiB"), ctypes.CDLL({faulty_io!r}).set_fault
+        set_fault(5)
         blocks = filled(vram, 24)
-        for fault, readonly in ((5, True), (0, True), (0, False)):  # the system reports it only once
-            set_fault(fault)
-            with pytest.raises(OSError, match="cannot trust its spill file.*Input/output error"):
-                blocks[0].view(readonly=readonly)
-        assert blocks[-1].view()[0] == 23
+        vram.allocate(32 * MiB).view().release()
+        set_fault(0)
+        for readonly in (True, True, False):
+            for block in blocks[1:]:  # the first holds zeros, as a hole in the file does
+                with pytest.raises(OSError, match="lost"):
+                    block.view(readonly=readonly)
+        del blocks, block
+        assert intact(filled(vram, 24))
     """
     python(script, env={"LD_PRELOAD": faulty_io})

@@ -216,7 +216,7 @@ def test_the_text_shows_no_escape_codes_and_needs_no_torch(replay):
         """,
         env={"PYTHONIOENCODING": "ascii"},
     ).stdout
-    assert "Fits on t4: 13.59 GiB to spare." in shown
+    assert "Fits on t4: 13.41 GiB to spare." in shown
     assert r"/home/m\xe9/\x1b[2J\udc80.py:1 in forward" in shown
 
 

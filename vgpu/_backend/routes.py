@@ -156,10 +156,20 @@ def choose() -> Routes:
 
 def register(routes: Routes, backend: str) -> None:
     route = library().vgpu_route
-    for (op, prefix), recipe in routes.items():
+    for (op, prefix), recipe in (_out_composites(routes) | routes).items():
         if prefix or op not in _NATIVE:
             name, _, overload = (op if "::" in op else f"aten::{op}").partition(".")
             route(name.encode(), overload.encode(), (prefix + backend).encode(), recipe)
+
+
+def _out_composites(routes: Routes) -> Routes:
+    """These write to `out` in steps. On the device route, a full disk cannot stop them halfway (csrc/overdraft.h)."""
+    return {
+        (op, prefix): Recipe(Route.DEVICE)
+        for op in ops_with("CompositeImplicitAutograd")
+        if "." in op and (op, "") not in routes and any(argument.is_out for argument in schema_of(op).arguments)
+        for prefix in ("", "Autograd")
+    }
 
 
 def ops_with(key: str) -> set[str]:

@@ -49,6 +49,9 @@ class _Steps:
 def import_torch(execute: Callable[[], None]) -> None:
     find_or_build()  # what may fail comes before what cannot be undone
     _machine.installed = _machine.inherited()
+    from vgpu._cuda import driver  # importing it hides a real driver
+
+    driver.install()
     os.environ["TORCH_DISABLE_NATIVE_JIT"] = "1"  # or Triton kernels would replace ours
     os.environ.setdefault("USE_HUB_KERNELS", "0")  # or transformers would fetch native CUDA kernels
     steps, collects = _Steps(), gc.isenabled()

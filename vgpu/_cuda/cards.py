@@ -1,14 +1,12 @@
 """This process's cards: which are visible, their ledgers, and the one pool that holds their bytes."""
 
-import os
-import re
 import uuid
 
 import torch
 
 from vgpu import _machine
 from vgpu.bridge._library import library
-from vram import VirtualVRAM, _alloc_conf
+from vram import VirtualVRAM
 from vram._ledger_handles import Ledger
 
 machine = _machine.inherited()
@@ -37,18 +35,3 @@ def fix_visible() -> list[int]:
     numbers = [int(number) for number in named]
     visible[:] = numbers[: next((i for i, number in enumerate(numbers) if number >= machine.gpus), None)]
     return visible
-
-
-def configure_ledgers() -> None:
-    """Scripts set the allocator's variables after importing torch too, so they are read at the first use."""
-    settings = _alloc_conf.parse(_alloc_conf.from_environment(), ledgers[0].settings)
-    for ledger in ledgers:
-        ledger.configure(settings)
-        ledger.memory_fraction = settings.per_process_memory_fraction
-
-
-def blas_workspace_size() -> int:
-    pairs = re.findall(r":([0-9]+):([0-9]+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
-    if pairs:
-        return sum(int(kib) * 1024 * int(count) for kib, count in pairs)
-    return 32 << 20 if profile.capability[0] >= 9 else (4096 * 2 + 16 * 8) * 1024

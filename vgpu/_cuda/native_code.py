@@ -1,7 +1,6 @@
 """Keeps CUDA machine code from running: torch's own, an extension's, and Triton's."""
 
 import functools
-import mmap
 import re
 from collections.abc import Callable
 from importlib.machinery import ExtensionFileLoader
@@ -10,13 +9,15 @@ from typing import Any
 
 import torch
 
+from vgpu._cuda.driver import mentions
 from vgpu._cuda.runtime import unsupported
+from vram import _libcuda
 
 _PREFIXES = ("", "Sparse", "SparseCsr", "NestedTensor", "Quantized")
-_NAMES_END = 4 << 20  # a library lists the libraries that it needs near its start
 
 built_in: set[tuple[str, str]] = set()  # the kernels of torch's own libraries, by op and the prefix of the key
 _seen: set[tuple[str, str]] = set()
+_undefined: set[str] = set()  # ops that have a kernel, and whose schema a library's Python code will give later
 
 
 def _kernels() -> set[tuple[str, str]]:
@@ -35,8 +36,11 @@ def _replace_new_kernels() -> None:
     from vgpu.bridge._recipe import Recipe, When
 
     new = {entry for entry in _kernels() - _seen if "::" in entry[0]}
-    _seen.update(new)
     dump = torch._C._dispatch_dump
+    _undefined.clear()
+    _undefined.update(op for op, _ in new if "\nschema: (none)" in dump(op))
+    new = {entry for entry in new if entry[0] not in _undefined}
+    _seen.update(new)
     native = {
         (op, prefix): Recipe(checked_when=When.ALWAYS)
         for op, prefix in new
@@ -48,6 +52,7 @@ def _replace_new_kernels() -> None:
 def _then_replace(load: Callable[..., Any]) -> Callable[..., Any]:
     def load_and_replace(*args: Any, **kwargs: Any) -> Any:
         loaded = load(*args, **kwargs)
+        _libcuda.hook_new_libraries()
         _replace_new_kernels()
         return loaded
 
@@ -73,15 +78,26 @@ def _watch_extensions() -> None:
 
     def exec_module(loader: ExtensionFileLoader, module: ModuleType) -> None:
         execute(loader, module)
-        with open(loader.path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
-            uses_torch, uses_cuda = (content.find(name, 0, _NAMES_END) > 0 for name in (b"libtorch", b"libc10_cuda"))
-        if uses_torch:
+        if mentions(loader.path, b"libtorch"):
             _replace_new_kernels()
-        for name, value in list(vars(module).items()) if uses_cuda else []:
+        for name, value in list(vars(module).items()) if mentions(loader.path, b"libc10_cuda") else []:
             if isinstance(value, BuiltinFunctionType):
                 vars(module)[name] = _explaining(module.__name__, value)
 
     ExtensionFileLoader.exec_module = exec_module  # type: ignore[method-assign,assignment]
+
+
+def _watch_definitions() -> None:
+    define = torch.library.Library.define
+
+    @functools.wraps(define)
+    def define_and_replace(library: torch.library.Library, *args: Any, **kwargs: Any) -> Any:
+        name = define(library, *args, **kwargs)
+        if _undefined and any(op.partition(".")[0] == f"{library.ns}::{name}" for op in _undefined):
+            _replace_new_kernels()
+        return name
+
+    torch.library.Library.define = define_and_replace  # type: ignore[method-assign,assignment]
 
 
 def _refuse_triton(jit: ModuleType) -> None:
@@ -108,6 +124,7 @@ def install() -> None:
 
     _seen.update(built_in)
     _watch_extensions()
+    _watch_definitions()
     type(torch.ops).load_library = _then_replace(type(torch.ops).load_library)  # type: ignore[method-assign]
     vars(torch.cuda)["_compile_kernel"] = unsupported.refusal("compiling CUDA source code")
     register_post_import_hook(_refuse_building, "torch.utils.cpp_extension")

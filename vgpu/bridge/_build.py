@@ -6,6 +6,7 @@ import importlib.util
 import os
 import platform
 import re
+import shlex
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -32,8 +33,12 @@ COMPILE_FLAGS = (
     "-fvisibility=hidden",
     "-fno-plt",
     "-DAT_PER_OPERATOR_HEADERS",
-    "-w",
 )
+
+
+def extra_flags() -> list[str]:
+    """For the compiler and the linker, such as warnings or sanitizers. Other flags make another library."""
+    return shlex.split(os.environ.get("VGPU_CXXFLAGS", ""))
 
 
 class BridgeError(RuntimeError):
@@ -73,7 +78,7 @@ def cache_folder() -> Path:
 
 
 def library_name(torch: Torch) -> str:
-    digest = hashlib.sha256(repr((torch.build, platform.libc_ver()[0], COMPILE_FLAGS)).encode())
+    digest = hashlib.sha256(repr((torch.build, platform.libc_ver()[0], COMPILE_FLAGS, extra_flags())).encode())
     for source in [*sorted(SOURCES.rglob("*.*")), VRAM_HEADER]:
         digest.update(source.read_bytes())
     return f"bridge-torch{torch.version}-{sys.platform}-{platform.machine()}-{digest.hexdigest()[:16]}.so"

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from vgpu.bridge._build import COMPILE_FLAGS, SOURCES, UNITS, VRAM_HEADER, BridgeError, Torch, is_whole
+from vgpu.bridge._build import COMPILE_FLAGS, SOURCES, UNITS, VRAM_HEADER, BridgeError, Torch, extra_flags, is_whole
 
 
 def build_once(torch: Torch, library: Path) -> Path:
@@ -49,20 +49,20 @@ def _build(compiler: list[str], torch: Torch, library: Path) -> None:
         shutil.rmtree(leftover, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix=f"{library.stem}.build-", dir=library.parent) as name:
         work = Path(name)
-        includes = [
-            f"-I{folder}" for folder in (SOURCES, SOURCES / "slim", VRAM_HEADER.parent, torch.folder / "include")
-        ]
+        includes = [f"-I{folder}" for folder in (SOURCES, SOURCES / "slim", VRAM_HEADER.parent)]
+        includes.append(f"-isystem{torch.folder / 'include'}")  # so that warnings are about our code alone
 
         def compile_unit(number: int) -> Path:
             unit = work / f"unit{number}.cpp"
             unit.write_text("".join(f'#include "{source}.cpp"\n' for source in UNITS[number]))
-            _run([*compiler, *COMPILE_FLAGS, *includes, "-c", unit, "-o", unit.with_suffix(".o")])
+            _run([*compiler, *COMPILE_FLAGS, *extra_flags(), *includes, "-c", unit, "-o", unit.with_suffix(".o")])
             return unit.with_suffix(".o")
 
         with ThreadPoolExecutor() as threads:
             objects = list(threads.map(compile_unit, range(len(UNITS))))
         linked = work / "bridge.so"
-        _run([*compiler, "-shared", *objects, "-o", linked, f"-L{torch.folder / 'lib'}", "-ltorch_cpu", "-lc10"])
+        libraries = [f"-L{torch.folder / 'lib'}", "-ltorch_cpu", "-lc10"]
+        _run([*compiler, "-shared", *extra_flags(), *objects, "-o", linked, *libraries])
         content = linked.read_bytes()
         linked.write_bytes(content + hashlib.sha256(content).digest())
         linked.replace(library)

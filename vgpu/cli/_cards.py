@@ -18,9 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    print(f"{'card':11}{'name':25}{'memory':>10}  capability")
+    width = max(len(card.name) for card in CARDS.values())
+    print(f"{'card':16}{'name':{width}}{'memory':>10}  capability")
     for key, card in CARDS.items():
         note = card.source if arguments.sources else "(default)" if key == DEFAULT_CARD else ""
         capability = "{}.{}".format(*card.capability)
-        print(f"{key:11}{card.name:25}{card.memory / 2**30:6.1f} GiB  {capability:12}{note}".rstrip())
+        print(f"{key:16}{card.name:{width}}{card.memory / 2**30:6.1f} GiB  {capability:12}{note}".rstrip())
     return 0

@@ -3,13 +3,13 @@
 The library refuses the device's name when it loads, and when it saves it first copies every tensor to the CPU.
 """
 
+import contextlib
 import functools
 import json
 import os
 import sys
 import uuid
 from collections.abc import Callable
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -73,11 +73,16 @@ def adapt_saving(safetensors_torch: ModuleType) -> None:
     original = safetensors_torch.save_file
 
     @functools.wraps(original)
-    def save_file(tensors: Any, filename: Any, metadata: Any = None, **options: Any) -> None:
-        if options or not _can_stream(tensors):
-            original(tensors, filename, metadata, **options)  # which has its own errors for what it refuses
-        else:
-            _stream(tensors, Path(filename), _header(tensors, metadata, safetensors_torch.save))
+    def save_file(tensors: Any, filename: Any, metadata: Any = None, **options: Any) -> Any:
+        path = os.fspath(filename) if isinstance(filename, os.PathLike) else filename
+        if options or not isinstance(path, str) or "\0" in path or not _can_stream(tensors):
+            return original(tensors, filename, metadata, **options)  # which has its own errors for what it refuses
+        header = _header(tensors, metadata, safetensors_torch.save)
+        try:
+            _save_as_the_library(original, path, functools.partial(_stream, tensors, header))
+        except OSError as error:
+            message = f"Error while serializing: I/O error: {error.strerror} (os error {error.errno})"
+            raise sys.modules["safetensors"].SafetensorError(message) from None
 
     replace_everywhere(original, save_file)
 
@@ -105,16 +110,31 @@ def _header(tensors: dict[str, torch.Tensor], metadata: Any, save: Callable[...,
     return header
 
 
-def _stream(tensors: dict[str, torch.Tensor], path: Path, header: dict[str, Any]) -> None:
+def _save_as_the_library(save_file: Callable[..., None], path: str, write: Callable[[str], None]) -> None:
+    """Some of its versions write in place, and others rename a new file over the old one, with a mode of their own.
+
+    So the library makes an empty file beside `path`, twice, which shows its way and raises its errors.
+    """
+    partial = os.path.join(os.path.dirname(path.rstrip("/")), f".{uuid.uuid4().hex}.partial")
+    try:
+        save_file({}, partial)
+        first = os.stat(partial)
+        save_file({}, partial)
+        if os.path.samestat(first, os.stat(partial)):
+            write(path)
+        else:
+            write(partial)
+            os.replace(partial, path)
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)
+
+
+def _stream(tensors: dict[str, torch.Tensor], header: dict[str, Any], path: str) -> None:
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")  # so that a failure leaves an earlier file whole
-    try:
-        with partial.open("wb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            for tensor in (tensors[name] for name in header if name in tensors and tensors[name].numel()):
-                for piece in tensor.detach().view(-1).split(_PIECE_BYTES // tensor.itemsize):
-                    file.write(piece.to("cpu", copy=True).as_strided(piece.shape, (1,)).view(torch.uint8).numpy().data)
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with open(path, "wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for tensor in (tensors[name] for name in header if name in tensors and tensors[name].numel()):
+            for piece in tensor.detach().view(-1).split(_PIECE_BYTES // tensor.itemsize):
+                file.write(piece.to("cpu", copy=True).as_strided(piece.shape, (1,)).view(torch.uint8).numpy().data)

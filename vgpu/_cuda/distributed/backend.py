@@ -18,7 +18,7 @@ import torch
 from torch._C._distributed_c10d import ErrorType, ProcessGroup, ProcessGroupGloo, Store, Work
 
 from vgpu._cuda import cards
-from vgpu._cuda.distributed import budget
+from vgpu._cuda.distributed import budget, nan_check
 from vgpu._cuda.distributed.debugging import Comparer
 from vgpu._cuda.distributed.lanes import GRACE_SECONDS, Job, Lane, Step
 from vgpu._cuda.distributed.links import Link, Transfer
@@ -97,8 +97,12 @@ class ProcessGroupNCCL(ProcessGroupGloo):
         self.failure: str | None = None
         self.failure_is_known = False  # to the program, which was told of it or ended the group itself
         self.comparer: Comparer | None = None
+        self.checks_nans = nan_check.is_requested()
+        self.splits = 0
         self._claimed: set[int] = set()
         self._extension = timedelta()
+        if isinstance(self._options.split_from, ProcessGroupNCCL):
+            self._options.split_from.splits += 1
         self._meet()
 
     def _meet(self) -> None:
@@ -227,7 +231,14 @@ class ProcessGroupNCCL(ProcessGroupGloo):
             self.failure_is_known = self.failure is not None
 
     def perform_nocolor_split(self, device: torch.device) -> None:
-        """Ranks outside a new group have no part in making it."""
+        """Ranks outside a new group have no part in making it, but count it."""
+        self.splits += 1
+
+    def comm_split_count(self) -> int:
+        return self.splits
+
+    def _set_enable_nan_check(self, enable_nan_check: bool) -> None:
+        self.checks_nans = enable_nan_check
 
     def name(self) -> str:
         return "nccl"

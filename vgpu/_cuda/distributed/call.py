@@ -13,9 +13,18 @@ from vgpu._cuda.distributed.backend import ProcessGroupNCCL
 from vgpu._cuda.distributed.lanes import Job, Lane
 from vgpu._cuda.distributed.reductions import Reduction
 from vgpu._cuda.distributed.transport import COLLECTIVES_TAG, Gloo, on_gloo
+from vgpu._cuda.dtypes import FLOAT8, HALVES
 
 _SMALL = 1 << 20  # bytes of all ranks together, up to which one round of messages beats gloo's ring
-_UNSUPPORTED_DTYPES = {torch.int16: "Short", torch.uint16: "UInt16"}
+# Complex numbers go as pairs of reals.
+_DTYPES = {
+    *(torch.bool, torch.int8, torch.uint8, torch.int32, torch.int64, torch.float32, torch.float64, *HALVES),
+    *(*FLOAT8, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, torch.complex32, torch.complex64, torch.complex128),
+}
+
+
+def _scalar_type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.").capitalize().replace("Uint", "UInt")
 
 
 def as_bytes(alias: torch.Tensor) -> torch.Tensor:
@@ -46,8 +55,8 @@ class Call:
         """The alias of a tensor that torch would copy to or from NCCL's buffer, so that it may have any strides."""
         if not tensor.is_cuda or tensor.layout != torch.strided:
             raise ValueError("Tensors must be CUDA and dense")
-        if tensor.dtype in _UNSUPPORTED_DTYPES:
-            name = _UNSUPPORTED_DTYPES[tensor.dtype]
+        if tensor.dtype not in _DTYPES:
+            name = "Short" if tensor.dtype == torch.int16 else _scalar_type_name(tensor.dtype)
             raise TypeError(f"Input tensor data type is not supported for NCCL process group: {name}")
         self.device = self.device or tensor.device
         if tensor.device != self.device:

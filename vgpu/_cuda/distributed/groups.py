@@ -88,6 +88,7 @@ def _split_group(
     """Gloo's own split would make a plain gloo backend."""
     if group not in backends:
         return original(group, ranks, timeout, opts, group_name, group_desc, device_types)
+    backends[group].splits += 1
     if group.rank() not in ranks:
         return None
     rank, size = ranks.index(group.rank()), len(ranks)

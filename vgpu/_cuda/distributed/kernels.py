@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from vgpu._backend.overrides import overriding
 from vgpu._backend.routes import schema_of
 from vgpu._cuda import native_code
-from vgpu._cuda.distributed import groups, nccl
+from vgpu._cuda.distributed import groups, nan_check, nccl
 from vgpu._cuda.distributed.backend import ProcessGroupNCCL
 from vgpu._cuda.distributed.call import Call
 from vgpu._cuda.distributed.lanes import Job, Lane, native
@@ -62,6 +62,8 @@ def _on_nccl(name: str, job: Job, backend: ProcessGroupNCCL, arguments: _Argumen
         milliseconds = backend.extend(arguments.get("timeout", -1))
     call = Call(job, backend, milliseconds)
     step = getattr(nccl, name)(call, *arguments.values())
+    if backend.checks_nans:
+        nan_check.check(job, name, list(arguments.values()), call.rank)
     if call.device is not None:
         backend.claim(call.device.index)
     job.begin(partial(backend.talk, step))

@@ -19,7 +19,6 @@ _OPERATORS: dict[Any, Callable[..., torch.Tensor]] = {
     _Kind.MIN: torch.minimum,
     _Kind.MAX: torch.maximum,
 }
-_SIGNED = {torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 class Reduction:
@@ -39,14 +38,12 @@ class Reduction:
             raise TypeError("PreMulSum Data type must be half, float, bfloat16 or double")
         if dtype.is_complex and self._kind in (_Kind.PRODUCT, _Kind.MIN, _Kind.MAX):
             raise ValueError(f"ReduceOp.{self._kind.name} is not supported on complex tensors")
-        if dtype in _SIGNED and self._kind not in (_Kind.SUM, _Kind.PRODUCT):  # the others depend on the sign
-            raise NotImplementedError(f"vgpu does not support ReduceOp.{self._kind.name} on {dtype}")
         self._averages, self._scales = self._kind == _Kind.AVG, self._kind == _Kind.PREMUL_SUM
         kind = _Kind.SUM if self._averages or self._scales else self._kind
         if dtype == torch.bool and kind == _Kind.SUM:
             kind = _Kind.MAX  # a sum of bytes could wrap round to False
         self.gloos, self._operator = ReduceOp(kind), _OPERATORS[kind]
-        self._carrier = torch.uint8 if dtype == torch.bool else _SIGNED.get(dtype, self._dtype)
+        self._carrier = torch.uint8 if dtype == torch.bool else self._dtype
 
     def contribution(self, data: torch.Tensor, *, may_overwrite: bool) -> torch.Tensor:
         """What gloo is to combine, and overwrite, for a rank's bytes."""

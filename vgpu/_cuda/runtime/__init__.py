@@ -4,12 +4,24 @@ import torch
 import torch.version
 
 from vgpu._cuda import native_code
-from vgpu._cuda.runtime import devices, jiterator, libraries, memory, nccl, streams, transfers, unsupported
+from vgpu._cuda.runtime import (
+    blas,
+    devices,
+    jiterator,
+    libraries,
+    memory,
+    nccl,
+    pinned,
+    streams,
+    transfers,
+    unsupported,
+)
 
 
 def install() -> None:
     native_code.note_built_in_kernels()
-    names = {**devices.NAMES, **libraries.NAMES, **memory.NAMES, **nccl.NAMES, **streams.NAMES, **transfers.NAMES}
+    parts = (blas, devices, libraries, memory, nccl, pinned, streams, transfers)
+    names = {name: value for part in parts for name, value in part.NAMES.items()}
     names["_cuda_jiterator_compile_and_launch_kernel"] = jiterator.launch
     vars(torch._C).update({**unsupported.names(), **names})
     torch.version.cuda = torch.version.cuda or "13.0"

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from vgpu._cuda import cards
+from vgpu._cuda.runtime import blas, memory
 from vgpu.bridge._build import find_torch
 from vgpu.bridge._library import library
 
@@ -72,8 +73,8 @@ _watches_forks = False
 def _init() -> None:
     if not (count := _count()):
         raise RuntimeError("No CUDA GPUs are available")
-    cards.configure_ledgers()
-    library().vgpu_set_blas_workspace_size(cards.blas_workspace_size())
+    memory.start()
+    blas.start()
     module: Any = torch.cuda
     module._tls.is_initializing = True  # or making a generator would start CUDA again
     try:

@@ -6,14 +6,11 @@ import threading
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-
-from vgpu._cuda.runtime import unsupported
-from vgpu.bridge._library import library
+from vgpu._cuda.runtime import errors, memory, pinned, unsupported
 
 _CUDNN_VERSION = (9, 24, 0)  # the one that torch 2.14's CUDA build comes with
 
-_settings: dict[str, Any] = {"benchmark_limit": 10, "benchmark_empties_cache": True, "lt_workspace": 1 << 20}
+_settings: dict[str, Any] = {"benchmark_limit": 10, "benchmark_empties_cache": True}
 _range_numbers = itertools.count(1)
 
 
@@ -39,11 +36,6 @@ def _succeed(*_: object) -> _CudaError:
     return _CudaError(0)
 
 
-def _register(address: int, nbytes: int = 0, flags: int = 0) -> _CudaError:
-    library().vgpu_set_pinned(address, nbytes)
-    return _succeed()
-
-
 def _ignore(*_: object) -> None:
     return None
 
@@ -57,10 +49,10 @@ _ranges = _Ranges()
 NAMES: dict[str, Any] = {
     "_cudart": SimpleNamespace(
         cudaError=_CudaError,
-        cudaGetErrorString=lambda code: "no error" if code == 0 else f"error {code}",
-        cudaMemGetInfo=torch._C._accelerator_getMemoryInfo,
-        cudaHostRegister=_register,
-        cudaHostUnregister=_register,
+        cudaGetErrorString=errors.text_of,
+        cudaMemGetInfo=memory.free_and_total,
+        cudaHostRegister=lambda *region: _CudaError(pinned.register(*region)),
+        cudaHostUnregister=lambda address: _CudaError(pinned.unregister(address)),
         cudaProfilerStart=_succeed,
         cudaProfilerStop=_succeed,
         cudaStreamCreate=unsupported.refusal("cudaStreamCreate"),
@@ -79,8 +71,6 @@ NAMES: dict[str, Any] = {
     **_setting(
         "benchmark_empties_cache", "_cuda_get_conv_benchmark_empty_cache", "_cudnn_set_conv_benchmark_empty_cache"
     ),
-    **_setting("lt_workspace", "_cuda_getCublasLtWorkspaceSize", "_cuda_setCublasLtWorkspaceSize"),
-    "_cuda_tunableop_is_enabled": lambda: False,
     "_nvtx": SimpleNamespace(
         rangePushA=_ranges.push,
         rangePop=_ranges.pop,

@@ -1,6 +1,6 @@
 """`torch.cuda.memory`, from the cards' ledgers."""
 
-import ctypes
+import os
 from typing import Any
 
 import torch
@@ -8,13 +8,14 @@ import torch
 from vgpu._cuda import cards
 from vgpu._cuda.runtime import unsupported
 from vgpu.bridge._library import library
-from vram import _ledger_handles
+from vram import _alloc_conf, _ledger_handles
 
 _C: Any = torch._C
 _set_allocator_settings = _C._accelerator_setAllocatorSettings
+_accelerator_stats, _memory_info = _C._accelerator_getDeviceStats, _C._accelerator_getMemoryInfo
 
 _raw_blocks: dict[int, torch.Tensor] = {}
-_blas_workspace_size: int | None = None  # if the program has set one
+_bypasses_cache = False
 
 
 def ledger(index: int) -> _ledger_handles.Ledger:
@@ -23,10 +24,41 @@ def ledger(index: int) -> _ledger_handles.Ledger:
     return cards.ledgers[index]
 
 
-def _configure(text: str) -> None:
+def _apply(settings: _alloc_conf.Settings) -> None:
+    if _bypasses_cache:  # the driver never cuts a small block from a large one that was freed
+        settings = _alloc_conf.DEFAULTS._replace(max_split_size=_alloc_conf.DEFAULTS.large_segment_size)
     for each in cards.ledgers:
-        each.configure(text)
+        each.configure(settings)
+    library().vgpu_limit_pinned_cache(settings.pinned_max_round_threshold, settings.pinned_max_cached_size)
+
+
+def start() -> None:
+    """Scripts set the allocator's variables after importing torch too, so they are read as CUDA starts."""
+    global _bypasses_cache
+    if "1" in (os.environ.get(f"PYTORCH_NO_{platform}_MEMORY_CACHING") for platform in ("CUDA", "HIP")):
+        _bypasses_cache = True
+        library().vgpu_bypass_cache()
+    _apply(_alloc_conf.parse(_alloc_conf.from_environment(), cards.ledgers[0].settings))
+    for each in cards.ledgers:
+        each.memory_fraction = each.settings.per_process_memory_fraction
+
+
+def _configure(text: str) -> None:
+    _apply(_alloc_conf.parse(text, cards.ledgers[0].settings))
     _set_allocator_settings(text)  # which torch can then report
+
+
+def _shown(stats: Any) -> Any:
+    """Torch counts nothing that bypasses its cache. The ledgers do, since the card still fills up."""
+    if not _bypasses_cache:
+        return stats
+    return {name: _shown(value) for name, value in stats.items()} if isinstance(stats, dict) else 0
+
+
+def free_and_total(index: int) -> Any:
+    if _bypasses_cache:
+        ledger(index).empty_cache()
+    return _memory_info(index)
 
 
 def _set_fraction(fraction: float, index: int) -> None:
@@ -47,6 +79,8 @@ def _record_legacy(enabled: bool, context: bool, max_entries: int, of_events: bo
 
 def _snapshot(options: tuple[int, int, bool] | None) -> dict[str, Any]:
     ledgers = cards.ledgers[: library().vgpu_device_count()]
+    if _bypasses_cache:
+        return _ledger_handles.snapshot([]) | {"device_traces": [[] for _ in ledgers]}
     return _ledger_handles.snapshot(ledgers, include_traces=options is None or options[2])
 
 
@@ -67,39 +101,17 @@ def _raw_delete(address: int) -> None:
         raise RuntimeError(f"invalid device pointer: {address:#x}")
 
 
-def _pinned_stats(reset_peaks: bool = False, reset_totals: bool = False) -> dict[str, Any]:
-    figures = (ctypes.c_int64 * 8)()
-    library().vgpu_pinned_stats(figures, reset_peaks, reset_totals)
-    fields = ("current", "peak", "allocated", "freed")
-    blocks, nbytes = (dict(zip(fields, figures[start : start + 4], strict=True)) for start in (0, 4))
-    return {
-        **dict.fromkeys(("allocations", "active_requests"), blocks),
-        **dict.fromkeys(("allocated_bytes", "active_bytes"), nbytes),
-        "num_host_alloc": blocks["allocated"],
-        "num_host_free": blocks["freed"],
-    }
-
-
-def _get_blas_workspace_size() -> int:
-    return cards.blas_workspace_size() if _blas_workspace_size is None else _blas_workspace_size
-
-
-def _set_blas_workspace_size(nbytes: int | None = None) -> None:
-    global _blas_workspace_size
-    torch.cuda._lazy_init()
-    _blas_workspace_size = nbytes
-    library().vgpu_set_blas_workspace_size(_get_blas_workspace_size())
-
-
 NAMES: dict[str, Any] = {
     "_accelerator_setAllocatorSettings": _configure,
+    "_accelerator_getDeviceStats": lambda index: _shown(_accelerator_stats(index)),
+    "_accelerator_getMemoryInfo": free_and_total,
     "_cuda_getAllocatorBackend": lambda: "native",
     "_cuda_cudaCachingAllocator_is_enabled": lambda: True,
     "_cuda_cudaCachingAllocator_enable": _enable_caching,
     "_cuda_cudaCachingAllocator_raw_alloc": _raw_alloc,
     "_cuda_cudaCachingAllocator_raw_delete": _raw_delete,
     "_cuda_emptyCache": _C._accelerator_emptyCache,
-    "_cuda_memoryStats": lambda index: ledger(index).stats(),
+    "_cuda_memoryStats": lambda index: _shown(ledger(index).stats()),
     "_cuda_resetPeakMemoryStats": lambda index: ledger(index).reset_peaks(),
     "_cuda_resetAccumulatedMemoryStats": lambda index: ledger(index).reset_totals(),
     "_cuda_getMemoryFraction": lambda index: ledger(index).memory_fraction,
@@ -109,13 +121,4 @@ NAMES: dict[str, Any] = {
     "_cuda_isHistoryEnabled": lambda: cards.ledgers[0].is_recording,
     "_cuda_memoryMetadataSupported": lambda: False,
     "_cuda_memorySnapshot": _snapshot,
-    "_cuda_clearCublasWorkspaces": lambda: library().vgpu_clear_blas_workspaces(),
-    "_cuda_getCublasWorkspaceSize": _get_blas_workspace_size,
-    "_cuda_setCublasWorkspaceSize": _set_blas_workspace_size,
-    "_cuda_resetCublasWorkspaceSize": _set_blas_workspace_size,
-    "_cuda_cudaHostAllocator": lambda: library().vgpu_allocator(True),
-    "_cuda_hostMemoryStats": _pinned_stats,
-    "_cuda_resetPeakHostMemoryStats": lambda: _pinned_stats(reset_peaks=True) and None,
-    "_cuda_resetAccumulatedHostMemoryStats": lambda: _pinned_stats(reset_totals=True) and None,
-    "_host_emptyCache": lambda: None,  # pinned memory is never cached
 }

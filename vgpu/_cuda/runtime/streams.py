@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from vgpu._cuda.runtime import devices, unsupported
+from vgpu._cuda.runtime import devices, errors, unsupported
 
 _C: Any = torch._C
 _CUDA = 1  # c10::DeviceType
@@ -65,6 +65,8 @@ class _CudaEventBase(_C.Event):  # type: ignore[misc]
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")
         if not (self.event_id and end.event_id):
             raise ValueError("Both events must be recorded before calculating elapsed time.")
+        if self.device != end.device:
+            raise errors.cuda_error(errors.INVALID_HANDLE)
         return (end._time - self._time) * 1000
 
     ipc_handle = from_ipc_handle = staticmethod(unsupported.refusal(unsupported.IPC))

@@ -1,6 +1,6 @@
 """The parts of CUDA that cannot work here. Each raises an error that names it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -16,7 +16,7 @@ _ADVICE = {
 }
 
 # Torch's CPU build lacks some of these names, and its CUDA build would ask the driver.
-_FEATURES = {
+_FEATURES: dict[str, Sequence[str]] = {
     GRAPHS: ("_graph_pool_handle", "_cuda_getCheckpointState", "_cuda_setCheckpointPoolState"),
     "private memory pools (torch.cuda.MemPool)": (
         "_cuda_beginAllocateToPool",
@@ -33,7 +33,13 @@ _FEATURES = {
     "out-of-memory observers": ("_cuda_attach_out_of_memory_observer",),
     "memory metadata": ("_cuda_setMemoryMetadata", "_cuda_getMemoryMetadata", "_cuda_allocationTraceback"),
     "cuBLAS and cuSOLVER handles": ("_cuda_getCurrentBlasHandle", "_cuda_getCurrentSolverHandle"),
-    "TunableOp": ("_cuda_tunableop_enable", "_cuda_tunableop_tuning_enable"),
+    "TunableOp": [
+        f"_cuda_tunableop_{name}"
+        for name in """
+            get_filename set_filename read_file get_validators get_rotating_buffer_size set_rotating_buffer_size
+            set_numerical_check_tolerances get_cublaslt_requested_algo_count set_cublaslt_requested_algo_count
+        """.split()
+    ],
     "this call of torch.cuda.nccl (torch.distributed has it)": (
         "_nccl_all_gather",
         "_nccl_reduce_scatter",

@@ -45,6 +45,11 @@ bool is_sole_owner(const Pointer& pointer) {
   return pointer.use_count() == 1 && pointer.weak_use_count() == 1 && !pointer->pyobj_slot()->load_pyobj();
 }
 
+void check_reach(size_t end, const c10::StorageImpl& storage) {
+  TORCH_CHECK(end <= storage.nbytes(), "a tensor reaches byte ", end, " of a storage of ", storage.nbytes(),
+              " bytes: its storage was resized or freed");
+}
+
 c10::Storage device_storage(c10::DataPtr data, size_t nbytes) {
   return c10::Storage(c10::Storage::use_byte_size_t(), nbytes, std::move(data), device_allocator(), /*resizable=*/true);
 }
@@ -116,19 +121,22 @@ void Aliases::begin(void* pool, c10::DeviceIndex index) {
   pool_ = pool;
   index_ = index;
   pinned_bytes_ = 0;
+  has_mapped_operands_ = has_written_operands_ = false;
 }
 
 c10::Storage Aliases::lend_bytes(c10::StorageImpl& storage, size_t begin, size_t end, Access access) {
-  TORCH_CHECK(end <= storage.nbytes(), "a tensor reaches byte ", end, " of a storage of ", storage.nbytes(),
-              " bytes: its storage was resized or freed");
+  check_reach(end, storage);
   int position = lent_storages_.find(&storage);
   // A twin ends where the pins do, so an `out` that outgrows them gets new memory. Where it might grow
   // into unpinned bytes below that end, or is empty and so sure to grow, pin everything.
   if ((access == Access::out && position >= 0) || (access != Access::read && begin == end))
     begin = 0, end = storage.nbytes();
   if (begin != end) {
-    pins_.push_back(pin_storage(storage, begin, end, access == Access::read ? VRAM_READ : VRAM_WRITE));
+    const int mode = access == Access::read ? VRAM_READ : VRAM_WRITE;
+    pins_.push_back(pin_storage(storage, begin, end, mode | VRAM_VERIFY_LATER));
     pinned_bytes_ += end - begin;
+    has_mapped_operands_ |= pins_.back().is_mapped();
+    has_written_operands_ |= access != Access::read;
   }
   if (position < 0) {
     position = lent_storages_.size();
@@ -161,7 +169,10 @@ at::Tensor Aliases::lend(const at::Tensor& tensor, Access access) {
     if (impl._is_zerotensor()) extent.begin = extent.end = 0;  // has a size but no memory
     // An `out` that is also an input is never resized.
     if (position >= 0 && extent.begin != extent.end) access = Access::write;
-    c10::Storage twin = lend_bytes(*impl.storage().unsafeGetStorageImpl(), extent.begin, extent.end, access);
+    c10::StorageImpl& storage = *impl.storage().unsafeGetStorageImpl();
+    const bool is_unbacked_out = access == Access::out && extent.end > storage.nbytes();
+    if (is_unbacked_out) extent.begin = extent.end = 0;
+    c10::Storage twin = lend_bytes(storage, extent.begin, extent.end, access);
     if (position < 0) {
       position = lent_tensors_.size();
       if (static_cast<size_t>(position) == aliases_.size()) aliases_.emplace_back();
@@ -169,8 +180,20 @@ at::Tensor Aliases::lend(const at::Tensor& tensor, Access access) {
       lent_tensors_.push(&impl);
       aliases_[position]->mirror(tensor, std::move(twin));
     }
+    if (C10_UNLIKELY(is_unbacked_out)) {
+      aliases_[position]->set_sizes_contiguous({0});
+      unbacked_outs_.push_back(aliases_[position].get());
+    }
   }
   return share(aliases_[position].get());
+}
+
+void Aliases::verify() const {
+  for (const Pin& pin : pins_) pin.verify();
+}
+
+void Aliases::discredit_writes() const {
+  for (const Pin& pin : pins_) pin.discredit_writes();
 }
 
 Aliases::Twin* Aliases::find_twin(const c10::StorageImpl* host) {
@@ -191,11 +214,19 @@ void Aliases::write_back(Twin& twin) {
   }
   c10::DataPtr& grown = twin.host->_mutable_data_ptr_no_checks();
   c10::DataPtr data = adopt_scratch(grown, index_) ? std::move(grown) : copy_into(pool_, index_, grown.get(), nbytes);
+  // The kernel copied the bytes below the `out` too, but they were not pinned, and so not verified.
+  if (void* old_block = block_of(*twin.device); old_block && twin.first_written < nbytes) {
+    copy_bytes(data.get_context(), vram.address(old_block), old_block, twin.first_written);
+  }
   twin.device->set_data_ptr_noswap(std::move(data));
   twin.device->set_nbytes(nbytes);
 }
 
 void Aliases::write_back() {
+  for (const Alias* alias : unbacked_outs_) {  // torch grows a storage only when the shape changes
+    const c10::TensorImpl& out = *alias->original;
+    if (alias->sizes() == out.sizes()) check_reach(Extent(out).end, *out.storage().unsafeGetStorageImpl());
+  }
   for (int i = 0; i < lent_storages_.size(); ++i) {
     if (twins_[i].host->data() != twins_[i].data) write_back(twins_[i]);
   }
@@ -271,11 +302,13 @@ void Aliases::end() noexcept {
     }
   }
   compounds_.clear();
+  unbacked_outs_.clear();
   lent_tensors_.clear();
   lent_storages_.clear();
   replaced_storages_.clear();
   // Evict only once all the operands are candidates.
-  if (pins_.empty() || pins_.back().pool() != pool_) vram.trim(pool_);
+  vram_error ignored;  // the data stays in RAM, and the next pin that needs room reports the fault
+  if (pins_.empty() || pins_.back().pool() != pool_) vram.trim(pool_, &ignored);
   for (Pin& pin : pins_) pin.release(/*trim=*/&pin == &pins_.back() || pin.pool() != pool_);
   pins_.clear();
 }

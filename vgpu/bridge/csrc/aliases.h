@@ -35,7 +35,15 @@ class Aliases {
   at::Tensor adopt(at::Tensor result, bool is_disposable = false);
   void end() noexcept;
 
+  // Raises if the disk has lost data of an operand that is mapped from the spill file. `lend` does not check those.
+  void verify() const;
+  // Every later use of the operands that the kernel wrote to will raise.
+  void discredit_writes() const;
+
   size_t pinned_bytes() const { return pinned_bytes_; }
+  bool has_mapped_operands() const { return has_mapped_operands_; }
+  bool has_written_operands() const { return has_written_operands_; }
+  bool are_all_strided() const { return compounds_.empty(); }
 
  private:
   struct Alias;
@@ -83,12 +91,14 @@ class Aliases {
   void* pool_ = nullptr;
   c10::DeviceIndex index_ = 0;
   size_t pinned_bytes_ = 0;
+  bool has_mapped_operands_ = false, has_written_operands_ = false;
   // The first entries of `aliases_` and `twins_` are in use, one for each key of their index.
   std::vector<c10::intrusive_ptr<Alias>> aliases_;
   std::vector<Twin> twins_;
   Index lent_tensors_, lent_storages_;
   std::vector<Compound> compounds_;
   std::vector<Pin> pins_;
+  std::vector<const Alias*> unbacked_outs_;  // larger than their storages, which is right only if they get resized
   std::vector<c10::Storage> replaced_storages_;  // their twins still point at them
 };
 

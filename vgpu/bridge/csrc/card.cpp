@@ -1,5 +1,7 @@
 #include "card.h"
 
+#include <c10/core/Allocator.h>
+
 #include <map>
 
 namespace torch::autograd {
@@ -26,9 +28,43 @@ struct BlasHandle {
   size_t number;
 };
 
-using WorkspaceKey = std::tuple<c10::DeviceIndex, size_t, c10::StreamId>;
-auto& blas_workspaces = *new std::map<WorkspaceKey, void*>;
+struct Workspace {
+  void* entry = nullptr;
+  size_t size = 0;
+};
+using Workspaces = std::map<std::tuple<c10::DeviceIndex, size_t, c10::StreamId>, Workspace>;
+auto& blas_workspaces = *new Workspaces;
+auto& blas_lt_workspaces = *new Workspaces;
+
+constexpr size_t kUnchosen = SIZE_MAX;
 std::atomic<size_t> blas_workspace_size;
+size_t (*choose_blas_workspace_size)();
+
+void book_workspace(Workspaces& workspaces, c10::DeviceIndex index, size_t size) {
+  const auto own_handle = [] {
+    static thread_local const BlasHandle handle;
+    return handle.number;
+  };
+  const c10::StreamId stream = current_stream(index);
+  const Workspaces::key_type key(index, torch::autograd::get_current_graph_task_id() == -1 ? own_handle() : 0, stream);
+  std::unique_lock lock(tables_mutex);
+  if (workspaces[key].size >= size) return;
+  lock.unlock();  // the ledger may want the GIL
+  vram_error error;
+  void* entry = vram.book(ledgers[index], size, stream, &error);
+  if (!entry) raise(error);
+  if (on_blas_workspace) on_blas_workspace(index);
+  lock.lock();
+  const Workspace earlier = std::exchange(workspaces[key], {entry, size});
+  lock.unlock();
+  if (earlier.entry) vram.refund(earlier.entry);
+}
+
+void tell_profiler(void* ledger, void* address, int64_t change, size_t allocated, size_t reserved) {
+  if (C10_LIKELY(!c10::memoryProfilingEnabled())) return;
+  const c10::DeviceIndex index = std::ranges::find(ledgers, ledger) - ledgers;
+  if (index < kMaxDevices) c10::reportMemoryUsageToProfiler(address, change, allocated, reserved, {c10::kCUDA, index});
+}
 
 }  // namespace
 
@@ -39,36 +75,31 @@ bool has_room(void* pool, c10::DeviceIndex index, size_t nbytes) {
 }
 
 void book_blas_workspace(c10::DeviceIndex index) {
-  const auto own_handle = [] {
-    static thread_local const BlasHandle handle;
-    return handle.number;
-  };
-  const c10::StreamId stream = current_stream(index);
-  const WorkspaceKey key(index, torch::autograd::get_current_graph_task_id() == -1 ? own_handle() : 0, stream);
-  std::unique_lock lock(tables_mutex);
-  if (blas_workspaces.contains(key)) return;
-  lock.unlock();  // the ledger may want the GIL
-  vram_error error;
-  void* entry = vram.book(ledgers[index], blas_workspace_size, stream, &error);
-  if (!entry) raise(error);
-  lock.lock();
-  const bool is_new = blas_workspaces.emplace(key, entry).second;
-  lock.unlock();
-  if (!is_new) return vram.refund(entry);
-  if (on_blas_workspace) on_blas_workspace(index);
+  size_t size = blas_workspace_size;
+  if (C10_UNLIKELY(size == kUnchosen)) blas_workspace_size = size = choose_blas_workspace_size();
+  book_workspace(blas_workspaces, index, size);
 }
 
-void set_blas_workspace_size(size_t nbytes) {
-  if (blas_workspace_size.exchange(nbytes) != nbytes) clear_blas_workspaces();
+void book_blas_lt_workspace(c10::DeviceIndex index, size_t nbytes) {
+  book_workspace(blas_lt_workspaces, index, nbytes);
+}
+
+void size_blas_workspaces(size_t (*choose)()) {
+  choose_blas_workspace_size = choose;
+  blas_workspace_size = kUnchosen;
 }
 
 void clear_blas_workspaces() {
-  std::map<WorkspaceKey, void*> cleared;
-  {
-    std::lock_guard lock(tables_mutex);
-    cleared.swap(blas_workspaces);
+  for (Workspaces* workspaces : {&blas_workspaces, &blas_lt_workspaces}) {
+    std::unique_lock lock(tables_mutex);
+    const Workspaces cleared = std::exchange(*workspaces, {});
+    lock.unlock();
+    for (const auto& [key, workspace] : cleared) {
+      if (workspace.entry) vram.refund(workspace.entry);
+    }
   }
-  for (const auto& [key, entry] : cleared) vram.refund(entry);
 }
+
+void install_memory_profiling() { vram.watch_ledgers(tell_profiler); }
 
 }  // namespace vgpu

@@ -20,8 +20,14 @@ bool has_room(void* pool, c10::DeviceIndex index, size_t nbytes);
 
 // Books what a matrix product takes besides its result: a workspace for each thread and stream, which stays.
 void book_blas_workspace(c10::DeviceIndex index);
+// cuBLASLt's, where it does not share that one.
+void book_blas_lt_workspace(c10::DeviceIndex index, size_t nbytes);
 inline void (*on_blas_workspace)(int index);  // told just after one is booked
-void set_blas_workspace_size(size_t nbytes);
+// The next product asks `choose`, as torch reads its settings only then. Workspaces grow when they are next used.
+void size_blas_workspaces(size_t (*choose)());
 void clear_blas_workspaces();
+
+// Shows the cards' bookings to torch's profiler, while it records memory.
+void install_memory_profiling();
 
 }  // namespace vgpu

@@ -25,7 +25,7 @@ struct CardGenerator final : DeviceGenerator {
   at::Generator engine() override {
     constexpr uint64_t kStep = 0x9e3779b97f4a7c15;
     uint64_t counter = scramble(scramble(state->seed + kStep) ^ state->offset.fetch_add(4));
-    at::mt19937_data_pod data{.seed_ = counter, .left_ = 1, .seeded_ = true, .next_ = 0};
+    at::mt19937_data_pod data{.seed_ = counter, .left_ = 1, .seeded_ = true, .next_ = 0, .state_ = {}};
     // The engine's own seeding keeps 32 bits, and so would repeat itself within some 65,000 ops.
     for (uint32_t& word : data.state_) word = scramble(counter += kStep);
     at::Generator cpu = at::detail::createCPUGenerator();

@@ -65,6 +65,7 @@ struct ScratchOwner;
 struct ThreadState {
   ScratchOwner* scratch_owner = nullptr;
   c10::DeviceIndex device = 0;
+  bool may_overdraw = false;  // see overdraft.h
   Placement placement;
 };
 

@@ -60,6 +60,7 @@ EXPORT const char* vgpu_install(const vram_api* api, int (*count_cards)()) {
     install_allocator();
     install_pinned_allocator();
     install_scratch_allocator();
+    if (is_cuda()) install_memory_profiling();
     Quiet quiet;
     register_native_kernels();
     register_fallback();
@@ -125,19 +126,38 @@ EXPORT bool vgpu_take_usage() { return was_used.exchange(false); }
 
 EXPORT void vgpu_set_pinned(const void* address, size_t nbytes) { set_pinned(address, nbytes); }
 
-// Writes current, peak, allocated and freed: first of blocks, then of bytes.
-EXPORT void vgpu_pinned_stats(int64_t* figures, bool reset_peaks, bool reset_totals) {
-  if (reset_peaks) pinned_allocator()->reset_peak_stats();
-  if (reset_totals) pinned_allocator()->reset_accumulated_stats();
+EXPORT bool vgpu_is_pinned(const void* address) { return is_pinned(address); }
+
+EXPORT void vgpu_limit_pinned_cache(size_t largest_rounded, size_t largest_cached) {
+  limit_pinned_cache(largest_rounded, largest_cached);
+}
+
+EXPORT void vgpu_empty_pinned_cache() { pinned_allocator()->empty_cache(); }
+
+EXPORT void vgpu_reset_pinned_stats(bool peaks) {
+  peaks ? pinned_allocator()->reset_peak_stats() : pinned_allocator()->reset_accumulated_stats();
+}
+
+// Writes six rows of four figures, which _cuda/runtime/pinned.py names.
+EXPORT void vgpu_pinned_stats(int64_t* figures) {
   const at::HostStats stats = pinned_allocator()->get_stats();
-  for (const auto& stat : {stats.allocations, stats.allocated_bytes}) {
+  for (const auto& stat : {stats.allocations, stats.allocated_bytes, stats.active_requests, stats.active_bytes}) {
     figures = std::ranges::copy(std::array{stat.current, stat.peak, stat.allocated, stat.freed}, figures).out;
+  }
+  for (const auto& time : {stats.host_alloc_time, stats.host_free_time}) {
+    figures = std::ranges::copy(std::array{time.total, time.max, time.min, time.count}, figures).out;
   }
 }
 
+EXPORT void vgpu_bypass_cache() { bypasses_cache = true; }
+
 EXPORT void vgpu_set_sync_debugging(bool on) { sync_debugging = on; }
 
-EXPORT void vgpu_set_blas_workspace_size(size_t nbytes) { set_blas_workspace_size(nbytes); }
+EXPORT void vgpu_size_blas_workspaces(size_t (*choose)()) { size_blas_workspaces(choose); }
+
+EXPORT const char* vgpu_book_blas_lt_workspace(int index, size_t nbytes) {
+  return caught([&] { book_blas_lt_workspace(index, nbytes); });
+}
 
 EXPORT void vgpu_watch_blas_workspaces(void (*listener)(int)) { on_blas_workspace = listener; }
 

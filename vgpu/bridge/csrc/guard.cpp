@@ -14,6 +14,11 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
+struct Event {
+  c10::DeviceIndex device;
+  Clock::time_point time;
+};
+
 c10::Stream stream_on(c10::Device device, c10::StreamId id) {
   return c10::Stream(c10::Stream::UNSAFE, c10::Device(device_type, resolve(device.index())), id);
 }
@@ -67,21 +72,21 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   bool queryStream(const c10::Stream&) const override { return true; }
   void synchronizeStream(const c10::Stream&) const override {}
 
-  void record(void** event, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {
-    if (!*event) *event = new Clock::time_point;
-    time_of(*event) = Clock::now();
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex index, c10::EventFlag) const override {
+    TORCH_CHECK(!is_cuda() || index == -1 || index == stream.device_index(), "Event device index ", +index,
+                " does not match recording stream's device index ", +stream.device_index(), ".");
+    if (!*event) *event = new Event;
+    *static_cast<Event*>(*event) = {stream.device_index(), Clock::now()};
   }
-  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
-    delete static_cast<Clock::time_point*>(event);
-  }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
   void block(void*, const c10::Stream&) const override {}
   bool queryEvent(void*) const override { return true; }
   void synchronizeEvent(void*) const override {}
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
-    return std::chrono::duration<double, std::milli>(time_of(end) - time_of(start)).count();
+    const Event &first = *static_cast<Event*>(start), &last = *static_cast<Event*>(end);
+    if (is_cuda() && first.device != last.device) raise_cuda_error(400, "invalid resource handle");
+    return std::chrono::duration<double, std::milli>(last.time - first.time).count();
   }
-
-  static Clock::time_point& time_of(void* event) { return *static_cast<Clock::time_point*>(event); }
 };
 
 }  // namespace

@@ -48,6 +48,22 @@ at::Tensor HostCall::lend_foreign(const at::Tensor& tensor, size_t position) {
   return aliases().lend(tensor, parameter.access);
 }
 
+// Wrong bytes could send a kernel out of bounds, or into a write that its schema does not declare. A matrix product
+// does neither, and reads most of a model, so its operands are verified only afterwards.
+void HostCall::verify_before_kernel() {
+  const std::string_view name = op_.operator_name().name;
+  const bool is_product = name == "aten::mm" || name == "aten::addmm" || name == "aten::bmm";
+  if (!is_product || aliases().has_written_operands() || !aliases().are_all_strided()) aliases().verify();
+}
+
+void HostCall::verify_after_kernel() try {
+  if (lost_temporary) raise(*lost_temporary);
+  aliases().verify();
+} catch (const c10::Error&) {
+  aliases().discredit_writes();
+  throw;
+}
+
 void HostCall::note_large_request() {
   if (!may_give_up) return;
   may_give_up = false;  // once is enough to ask

@@ -25,10 +25,13 @@ class HostCall final : ScratchOwner {
 
   template <typename Kernel>
   void run(Kernel&& kernel) {
+    if (C10_UNLIKELY(aliases().has_mapped_operands())) verify_before_kernel();
+    if (aliases().has_written_operands()) allow_overdraft(thread_, pool);
     {
       ScratchScope pool_memory(thread_, this);
       kernel();
     }
+    if (C10_UNLIKELY(aliases().has_mapped_operands() || lost_temporary)) verify_after_kernel();
     aliases().write_back();
   }
 
@@ -51,6 +54,8 @@ class HostCall final : ScratchOwner {
 
   Aliases& aliases() { return workspace_->aliases; }
   at::Tensor lend_foreign(const at::Tensor& tensor, size_t position);
+  void verify_before_kernel();
+  void verify_after_kernel();
   bool is_temporary(size_t nbytes) override;
   void note_large_request() override;
 

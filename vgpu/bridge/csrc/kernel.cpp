@@ -144,6 +144,21 @@ void run_on_device(const c10::OperatorHandle& op, const Plan& plan, Stack& stack
   op.redispatchBoxed(plan.cpu_keys, &stack);
 }
 
+// A composite may write to an operand in several steps, such as a resize and a copy.
+void write_on_device(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
+  const OpScope scope = enter(plan, torch::jit::last(stack, plan.parameters.size()));
+  allow_overdraft(scope.state(), scope.pool());
+  run_on_device(op, plan, stack);
+}
+
+// Lists are left out, since they may hold a whole model.
+bool writes_values(const c10::OperatorHandle& op) {
+  return !op.hasTag(at::Tag::inplace_view) && std::ranges::any_of(op.schema().arguments(), [](const auto& argument) {
+    return argument.alias_info() && argument.alias_info()->isWrite() &&
+           argument.type()->kind() == c10::TypeKind::TensorType;
+  });
+}
+
 // For ops that return nothing, and treat entry i of all their lists apart from the other entries.
 void run_by_entry(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
   const Arguments arguments = torch::jit::last(stack, plan.parameters.size());
@@ -162,10 +177,10 @@ void run_by_entry(const c10::OperatorHandle& op, const Plan& plan, Stack& stack)
 }
 
 struct BoxedKernel final : c10::OperatorKernel {
-  explicit BoxedKernel(const Plan& plan)
+  BoxedKernel(const c10::OperatorHandle& op, const Plan& plan)
       : plan(plan),
         run(plan.recipe.route == Route::host     ? run_on_host
-            : plan.recipe.route == Route::device ? run_on_device
+            : plan.recipe.route == Route::device ? (writes_values(op) ? write_on_device : run_on_device)
                                                  : run_by_entry) {}
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, Stack* stack) { run(op, plan, *stack); }
 
@@ -195,10 +210,11 @@ struct UnboxedKernel final : c10::OperatorKernel {
     ((first = first ? first : if_on_device(arguments)), ...);
     const OpScope scope = first ? enter(*first) : OpScope(resolve(-1), nullptr);
     const auto box = [&] { return Stack{arguments...}; };
+    const auto next_position = [](size_t& position) { return position++; };
     size_t position = 0;
     if (is_cuda()) {
       Survey survey(plan, scope.state().device);
-      (survey.add(arguments, position++), ...);
+      (survey.add(arguments, next_position(position)), ...);
       const bool is_plain = !survey.needs_check() && survey.method() == Method::planned && largest_computed == SIZE_MAX;
       if (C10_UNLIKELY(!is_plain || (may_take_scratch(plan, arguments) || ...))) return run_boxed(box());
       position = 0;
@@ -210,7 +226,7 @@ struct UnboxedKernel final : c10::OperatorKernel {
       }
     }
     HostCall call(op, plan, scope, box);
-    const std::tuple<decltype(pass(call, arguments, 0))...> lent{pass(call, arguments, position++)...};
+    const std::tuple<decltype(pass(call, arguments, 0))...> lent{pass(call, arguments, next_position(position))...};
     at::Tensor result;
     call.run([&] {
       result = std::apply([&](const Types&... values) { return op.redispatch(plan.cpu_keys, values...); }, lent);
@@ -278,7 +294,7 @@ void register_route(const char* name, const char* overload, c10::DispatchKey key
   auto kernel = recipe.route == Route::host && !recipe.stand_in
                     ? unboxed_kernel<UnboxedKernel<T>, UnboxedKernel<T, T>, UnboxedKernel<T, T, c10::Scalar>>(op, plan)
                     : std::nullopt;
-  if (!kernel) kernel = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(plan));
+  if (!kernel) kernel = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(op, plan));
   static auto& registrations = *new std::vector<c10::RegistrationHandleRAII>;
   registrations.push_back(c10::Dispatcher::singleton().registerImpl(op.operator_name(), key, std::move(*kernel),
                                                                     std::nullopt, nullptr, "registered by vgpu"));

@@ -85,7 +85,7 @@ at::Tensor Aliases::lend_compound(const at::Tensor& tensor, Access access) {
   const size_t position =
       std::find_if(compounds_.begin(), compounds_.end(), [&](const Compound& c) { return c.device.is_same(tensor); }) -
       compounds_.begin();
-  if (position == compounds_.size()) compounds_.push_back({tensor});
+  if (position == compounds_.size()) compounds_.emplace_back().device = tensor;
   Compound& compound = compounds_[position];
   compound.access = std::max(compound.access, access);
   if (tensor.is_nested()) {

@@ -14,18 +14,6 @@
 namespace vgpu {
 namespace {
 
-// Copies a piece at a time, to stay within the RAM budget. `source_block` is null for host memory.
-void copy_bytes(void* target_block, const char* source, void* source_block, size_t nbytes) {
-  constexpr size_t kPiece = 2 << 20;
-  for (size_t done = 0; done < nbytes; done += kPiece) {
-    const size_t piece = std::min(kPiece, nbytes - done);
-    std::optional<Pin> from;
-    if (source_block) from.emplace(source_block, done, piece, VRAM_READ);
-    Pin to(target_block, done, piece, VRAM_WRITE);
-    std::memcpy(vram.address(target_block) + done, source + done, piece);
-  }
-}
-
 vram_stats stats_of(c10::DeviceIndex index) {
   vram_stats stats;
   vram.stats(newest_pool(index).get(), &stats);
@@ -156,6 +144,18 @@ void record_stream(const c10::DataPtr& data, c10::Stream stream) {
   if (is_cuda() && data.get_deleter() == vram.free) vram.record_stream(data.get_context(), stream.id());
 }
 
+void copy_bytes(void* target_block, const char* source, void* source_block, size_t nbytes) {
+  constexpr size_t kPiece = 2 << 20;
+  for (size_t done = 0; done < nbytes; done += kPiece) {
+    const size_t piece = std::min(kPiece, nbytes - done);
+    std::optional<Pin> from;
+    if (source_block) from.emplace(source_block, done, piece, VRAM_READ | VRAM_VERIFY_LATER);
+    Pin to(target_block, done, piece, VRAM_WRITE);
+    std::memcpy(vram.address(target_block) + done, source + done, piece);
+    if (from) from->verify();
+  }
+}
+
 c10::DataPtr copy_into(void* pool, c10::DeviceIndex index, const void* source, size_t nbytes) {
   c10::DataPtr data = allocate_in(pool, index, nbytes);
   copy_bytes(data.get_context(), static_cast<const char*>(source), nullptr, nbytes);
@@ -171,6 +171,18 @@ void note_transfer(void* pool, size_t nbytes) {
   vram.stats(pool, &stats);
   if (stats.spilled) malloc_trim(0);
 #endif
+}
+
+int Pin::pin_over_budget(int mode, vram_error& error) {
+  overdraw_or_raise(error);
+  const int outcome = vram.pin(block_, offset_, nbytes_, mode | VRAM_OVERDRAW, &error);
+  if (outcome < 0) raise(error);
+  return outcome;
+}
+
+void Pin::verify() const {
+  vram_error error;
+  if (is_mapped_ && vram.verify(block_, offset_, nbytes_, &error)) raise(error);
 }
 
 Pin pin_storage(const c10::StorageImpl& storage, size_t begin, size_t end, int mode) {

@@ -62,8 +62,12 @@ at::Tensor zero_tensor(c10::IntArrayRef size, optional<c10::ScalarType> dtype, o
 }
 
 // The CPU's kernels would grow a storage with an unpinned memcpy, so it is grown before they are called.
-void grow(const c10::Storage& storage, c10::IntArrayRef size, c10::IntArrayRef stride, size_t itemsize,
+// Like them, this leaves it alone if `self` keeps its shape, even when it is too small, as for an expanded tensor.
+void grow(const at::Tensor& self, const c10::Storage& storage, c10::IntArrayRef size, c10::IntArrayRef stride,
           int64_t offset) {
+  if (self.sizes() == size && (!stride.data() || self.strides() == stride)) return;
+  if (stride.data() && stride.size() != size.size()) return;  // torch refuses it
+  const size_t itemsize = self.itemsize();
   if (std::any_of(size.begin(), size.end(), [](int64_t length) { return length <= 0; })) return;
   const size_t nbytes = stride.data() ? at::detail::computeStorageNbytes(size, stride, itemsize, offset)
                                       : at::detail::computeStorageNbytesContiguous(size, itemsize, offset);
@@ -72,7 +76,7 @@ void grow(const c10::Storage& storage, c10::IntArrayRef size, c10::IntArrayRef s
 
 const at::Tensor& resize_(const at::Tensor& self, c10::IntArrayRef size, optional<c10::MemoryFormat> format) {
   const size_t old_nbytes = self.storage().nbytes();
-  grow(self.storage(), size, {}, self.itemsize(), self.storage_offset());
+  grow(self, self.storage(), size, {}, self.storage_offset());
   at::native::resize_(self, size, format);
   if (fills_new_memory()) at::native::fill_resize_deterministic_(self, old_nbytes);
   return self;
@@ -80,7 +84,7 @@ const at::Tensor& resize_(const at::Tensor& self, c10::IntArrayRef size, optiona
 
 at::Tensor& set_storage(at::Tensor& self, c10::Storage storage, int64_t offset, c10::IntArrayRef size,
                         c10::IntArrayRef stride) {
-  if (storage.device() == self.device() && offset >= 0) grow(storage, size, stride, self.itemsize(), offset);
+  if (storage.device() == self.device() && offset >= 0) grow(self, storage, size, stride, offset);
   return at::native::set_storage_cpu_(self, std::move(storage), offset, size, stride);
 }
 

@@ -10,13 +10,17 @@ namespace vgpu {
 
 inline vram_api vram;  // filled in when the bridge is installed
 
-[[noreturn]] inline void raise(const vram_error& error) {
-  TORCH_CHECK_WITH(OutOfMemoryError, error.kind != VRAM_OUT_OF_MEMORY, error.text);
-  TORCH_CHECK(false, error.text);
-}
-
 [[noreturn]] inline void raise_cuda_error(int code, const std::string& text) {
   throw c10::AcceleratorError({__func__, __FILE__, __LINE__}, code, "CUDA error: " + text);
+}
+
+// Whether the program has turned CUDA's caching allocator off, and so gets the driver's error for a full card.
+inline bool bypasses_cache;
+
+[[noreturn]] inline void raise(const vram_error& error) {
+  if (error.kind == VRAM_OUT_OF_MEMORY && bypasses_cache) raise_cuda_error(2, "out of memory");
+  TORCH_CHECK_WITH(OutOfMemoryError, error.kind != VRAM_OUT_OF_MEMORY, error.text);
+  TORCH_CHECK(false, error.text);
 }
 
 // Keeps a pool alive.

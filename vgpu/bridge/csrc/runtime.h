@@ -16,7 +16,8 @@ void install_scratch_allocator();
 void install_pinned_allocator();
 
 at::HostAllocator* pinned_allocator();
-// For memory that was not made by that allocator. No bytes means that it is pinned no longer.
+void limit_pinned_cache(size_t largest_rounded, size_t largest_cached);
+// No bytes means that the memory is pinned no longer.
 void set_pinned(const void* address, size_t nbytes);
 bool is_pinned(const void* address);
 

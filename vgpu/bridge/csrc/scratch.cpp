@@ -29,6 +29,10 @@ void* forget_scratch(void* address) {
 
 void free_host_memory(void* address) {
   if (void* block = forget_scratch(address)) {
+    vram_error error;
+    if (C10_UNLIKELY(vram.verify(block, 0, SIZE_MAX, &error)) && this_thread.scratch_owner) {
+      this_thread.scratch_owner->lost_temporary = std::make_unique<vram_error>(error);
+    }
     vram.free(block);
   } else {
     plain_allocator->raw_deallocate(address);
@@ -45,8 +49,12 @@ struct ScratchAllocator final : c10::Allocator {
     if (nbytes >= kCheckedBytes && !has_room(owner->pool, owner->index, nbytes) && !owner->is_temporary(nbytes)) {
       allocate_in(owner->pool, owner->index, nbytes);  // raises, and is counted, unless room has just been made
     }
-    void* block = vram.allocate_scratch(owner->pool, nbytes, &error);
-    if (!block) raise(error);
+    void* block = vram.allocate_scratch(owner->pool, nbytes, VRAM_WRITE, &error);
+    if (C10_UNLIKELY(!block)) {
+      overdraw_or_raise(error);
+      block = vram.allocate_scratch(owner->pool, nbytes, VRAM_WRITE | VRAM_OVERDRAW, &error);
+      if (!block) raise(error);
+    }
     void* address = vram.address(block);
     std::lock_guard lock(scratch_lock);
     scratch_blocks.emplace(address, block);
@@ -72,7 +80,7 @@ bool adopt_scratch(c10::DataPtr& data, c10::DeviceIndex index) {
   c10::DataPtr owner = own_block(block, index);
   charge(block, index);
   vram_error error;
-  if (vram.adopt(block, &error)) raise(error);
+  if (vram.verify(block, 0, SIZE_MAX, &error) || vram.adopt(block, &error)) raise(error);
   data = std::move(owner);
   return true;
 }

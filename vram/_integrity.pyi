@@ -1,0 +1,1 @@
+# No Python interface: other Cython modules use _frames.pxd.
