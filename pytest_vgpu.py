@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Generator
+from typing import Any
 
 import pytest
 
@@ -23,8 +24,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         parser.addini(f"vgpu_{name}", text)
 
 
+def _from_ini(config: pytest.Config, parser: pytest.Parser, name: str) -> Any:
+    try:
+        return config.getini(f"vgpu_{name}") or None
+    except (TypeError, pytest.UsageError):  # under [tool.pytest], a number is not taken for text
+        parser.addini(f"vgpu_{name}", _SETTINGS[name], type="int")
+        return str(config.getini(f"vgpu_{name}"))
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+def pytest_load_initial_conftests(early_config: pytest.Config, parser: pytest.Parser) -> None:
     """A conftest file may import torch."""
     options = vars(early_config.known_args_namespace)
     given = {name: options[f"vgpu_{name}"] for name in _SETTINGS if options[f"vgpu_{name}"] is not None}
@@ -32,7 +41,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         return
     import vgpu
 
-    card, gpus, memory = (given.get(name, early_config.getini(f"vgpu_{name}") or None) for name in _SETTINGS)
+    card, gpus, memory = (given[name] if name in given else _from_ini(early_config, parser, name) for name in _SETTINGS)
     if gpus is not None and not str(gpus).isdecimal():
         raise pytest.UsageError(f"vgpu: the number of cards must be a whole number, not {gpus!r}")
     if "torch._C" in sys.modules and not vgpu._machine.installed:
@@ -62,11 +71,10 @@ class _Usage:
     def pytest_runtest_setup(self) -> None:
         self._take()  # collection, or the test before
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        report = yield
+    @pytest.hookimpl(hookwrapper=True)  # `wrapper` needs a newer pluggy than pytest 7 does
+    def pytest_runtest_makereport(self) -> Generator[None, Any, None]:
+        report = (yield).get_result()
         vars(report)["used_vgpu"] = report.when != "teardown" and self._take()
-        return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when == "call" and not report.skipped:

@@ -13,6 +13,7 @@ LAYERS = [
     "vgpu._backend",
     "vgpu._cuda",
     "vgpu._report",
+    "vgpu._sandbox",
     "vgpu._fit",
     "vgpu._site",
     "vgpu",

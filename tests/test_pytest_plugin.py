@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -35,9 +36,21 @@ def test_flags_under_xdist(project):
     assert "2 passed" in stdout and "vgpu: 1 of 2 tests used a card (2 x Tesla T4)" in stdout
 
 
-def test_settings_in_the_ini_file(project):
-    write(project / "pyproject.toml", '[tool.pytest.ini_options]\nvgpu = true\nvgpu_gpus = 2\nvgpu_card = "t4"')
+@pytest.mark.parametrize(("table", "gpus"), [("pytest.ini_options", "2"), ("pytest", "2"), ("pytest", '"2"')])
+def test_settings_in_the_ini_file(project, table, gpus):
+    write(project / "pyproject.toml", f'[tool.{table}]\nvgpu = true\nvgpu_gpus = {gpus}\nvgpu_card = "t4"')
     assert "2 passed" in run_pytest(project).stdout
+
+
+def test_with_an_old_pytest(project, monkeypatch):
+    if not (folder := os.environ.get("OLD_PYTEST")):
+        pytest.skip("OLD_PYTEST names a folder with pytest 7, as in .ci/run")
+    monkeypatch.setenv("PYTHONPATH", folder, prepend=os.pathsep)
+    plugin = ["--verbosity=0", "-p", "pytest_vgpu"]
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    stdout = run_pytest(project, *plugin).stdout
+    assert "pytest-7." in stdout and "1 passed, 1 skipped" in stdout
+    assert "1 of 2 tests used a card" in run_pytest(project, *plugin, "--vgpu-gpus", "2", "--vgpu-card", "t4").stdout
 
 
 def test_without_the_flag_nothing_is_imported(tmp_path):

@@ -1,6 +1,5 @@
 """How a process and its children come to have the cards. Never imports torch."""
 
-import json
 import os
 import sys
 from pathlib import Path
@@ -12,7 +11,7 @@ from vgpu._site import sitecustomize
 
 def bequeath(machine: Machine) -> None:
     """Give the cards to every Python process that starts with this one's environment."""
-    os.environ[_machine.VARIABLE] = json.dumps(machine._asdict())
+    os.environ.update(_machine.environment(machine))
     folder = str(Path(sitecustomize.__file__).parent)
     others = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
     os.environ["PYTHONPATH"] = os.pathsep.join([folder, *(path for path in others if path != folder)])

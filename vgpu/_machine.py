@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from vgpu._cards import DEFAULT_CARD, Card, find_card
 from vram import _host
-from vram._sizes import parse_size
+from vram._sizes import parse_size, parse_typed_size
 
 VARIABLE = "VGPU_MACHINE"
 MAX_GPUS = 16  # kMaxDevices in the bridge
@@ -40,19 +40,25 @@ class Machine(NamedTuple):
             raise TypeError(f"gpus must be an integer, not {type(gpus).__name__}")
         if gpus is not None and not 1 <= gpus <= MAX_GPUS:
             raise ValueError(f"gpus must be from 1 to {MAX_GPUS}, not {gpus}")
-        if memory is not None and parse_size(memory, "memory") > _MAX_MEMORY:
+        # Even from Python, a bare 24 is a slip here: no tensor fits on so small a card.
+        typed = str(memory) if type(memory) is int and memory > 0 else memory
+        if memory is not None and parse_typed_size(typed, "memory") > _MAX_MEMORY:
             raise ValueError(f"memory must be at most 4 TiB for each card, not {memory}")
         return Machine(
             self.card if card is None else find_card(card).key,
             gpus or self.gpus,
             self.memory if memory is None else parse_size(memory, "memory"),
-            self.ram if ram is None else parse_size(ram, "ram"),
+            self.ram if ram is None else parse_typed_size(ram, "ram"),
             self.spill_dir if spill_dir is None else str(_host.spill_folder(spill_dir)),
             self.unlimited,
         )
 
 
 installed: Machine | None = None  # set when torch is imported with cards
+
+
+def environment(machine: Machine) -> dict[str, str]:
+    return {VARIABLE: json.dumps(machine._asdict())}
 
 
 def inherited() -> Machine:

@@ -27,6 +27,15 @@ def parse_size(value: object, name: str, *, smallest: int = 1) -> int:
     return nbytes
 
 
+def parse_typed_size(value: object, name: str) -> int:
+    """For a card's memory or a RAM budget. Someone who types a small number with no unit hardly means bytes."""
+    nbytes = parse_size(value, name)
+    if isinstance(value, str) and nbytes < 1 << 20 and not any(map(str.isalpha, value)):
+        unit = "GiB" if nbytes < 1024 else "MiB"
+        raise ValueError(f"{name} {nbytes} has no unit, and would be {nbytes} bytes: write {nbytes}{unit} or {nbytes}B")
+    return nbytes
+
+
 def _parse_text(text: str) -> int | None:
     match = _TEXT.fullmatch(" ".join(text.split()))  # also turns no-break spaces into plain ones
     if match is None:

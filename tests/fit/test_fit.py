@@ -36,7 +36,8 @@ def test_an_endless_job_stops_by_itself_and_is_split(tmp_path):
     assert split == {"parameters": 4, "gradients": 4, "optimizer_state": 8, "temporaries": 4}
     assert report["fits"] and report["split"]["workspaces"] == 2 * 8_519_680
     assert "job.py:11" in report["lines"][0]["where"] and "job.py:11" in (tmp_path / "page.html").read_text()
-    assert "step 4" in stderr and "step 7" not in stderr and "caught" not in stderr
+    assert "step 5" in stderr and "step 7" not in stderr and "caught" not in stderr
+    assert report["ended"] == "settled" and "This covers the first 5 steps." in (tmp_path / "page.html").read_text()
 
 
 def test_a_job_that_does_not_fit_gets_its_full_peak(tmp_path):
@@ -45,17 +46,29 @@ def test_a_job_that_does_not_fit_gets_its_full_peak(tmp_path):
     assert {card["card"]: card["fits"] for card in report["cards"]}["l4"] and "step 3" not in stderr
 
 
+LARGE = "import sys, torch; x = torch.ones(4096, 4096).cuda(); "
+
+
 @pytest.mark.parametrize(
-    ("source", "complaint"),
+    ("source", "complaint", "compute_may_help"),
     [
-        ("import torch; torch.ones(4096, 4096).cuda() @ torch.ones(5, 5).cuda()", "the script failed"),
-        ("import torch; torch.ones(4096, 4096).cuda() + torch.ones(4096, 4096)", "the script failed"),
-        ("print(1)", "no tensor on a card"),
+        (LARGE + "x @ torch.ones(5, 5).cuda()", "the script failed", False),
+        (LARGE + "x + torch.ones(4096, 4096)", "the script failed", False),
+        (LARGE + "import absent", "the script failed", False),
+        (LARGE + "assert x.sum() > 2", "the script failed", True),
+        ("import torch; x = torch.ones(9, 9).cuda(); assert (x @ x).sum() < 2", "the script failed", False),
+        ("print(1)", "no tensor on a card", False),
     ],
 )
-def test_a_failed_script_has_its_own_status(tmp_path, source, complaint):
+def test_a_failed_script_has_its_own_status(tmp_path, source, complaint, compute_may_help):
     report, _ = fit(tmp_path, source, status=3)
     assert report["fits"] is None and complaint in report["error"]
+    assert ("--compute" in report["error"]) == compute_may_help
+
+
+def test_a_plain_script_gets_all_of_its_cards_or_none(tmp_path):
+    assert "at most 16" in vgpu_command("fit", "--gpus", "20", "-c", LARGE, cwd=tmp_path, status=2).stderr
+    fit(tmp_path, LARGE + "assert torch.cuda.device_count() == 16", "--gpus", "16")
 
 
 MODELS = """
@@ -158,11 +171,6 @@ def test_a_signal_that_has_no_name(tmp_path):
 def test_a_bridge_that_cannot_be_built_is_no_verdict(tmp_path):
     environment = {"CXX": str(tmp_path / "absent"), "VGPU_CACHE_DIR": str(tmp_path)}
     assert "CXX" in json.loads(vgpu_command("fit", "--json", "-c", "1", env=environment, status=3).stdout)["error"]
-
-
-def test_a_page_with_no_name_does_not_replace_the_script(tmp_path):
-    script = write(tmp_path / "train.py", "import config")
-    assert "would overwrite train.py" in vgpu_command("fit", "--html", script, "-c", "1", status=2).stderr
 
 
 JOBS = "infer-128 infer-256 infer-1024 train-128 train-512 train-1024".split()

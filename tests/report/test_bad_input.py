@@ -3,10 +3,12 @@ import gzip
 import os
 import pickle
 import random
+import subprocess
+import sys
 
 import pytest
 
-from tests.helpers import GiB, MiB
+from tests.helpers import GiB, MiB, vgpu_command
 from tests.report.snapshots import as_torch_writes, fragment_until_it_fails, recording_ledger
 from vgpu._report import pickles
 from vgpu.cli import main
@@ -94,3 +96,38 @@ def test_damage_gives_a_report_or_a_refusal(settings, replay):
         assert bool(err) == (status == 2) != bool(out)
         statuses.add(status)
     assert statuses == {0, 1, 2}
+
+
+@pytest.mark.parametrize("command", [["replay", "other.pickle"], ["fit", "train.py"]])
+@pytest.mark.parametrize("name", ["memory.pickle", "train.py", "misnamed.html", "link.html"])
+def test_only_a_page_is_replaced(tmp_path, command, name):
+    contents = {"other.pickle": pickle.dumps(sample()), "train.py": b"import config"}
+    contents |= dict.fromkeys(["memory.pickle", "misnamed.html"], contents["other.pickle"])
+    for each, content in contents.items():
+        (tmp_path / each).write_bytes(content)
+    (tmp_path / "link.html").symlink_to("train.py")
+    stderr = vgpu_command(command[0], "--html", name, command[1], cwd=tmp_path, status=2).stderr
+    assert f"would overwrite {name}" in stderr
+    assert contents == {each: (tmp_path / each).read_bytes() for each in contents}
+
+
+def test_an_earlier_page_is_replaced(replay, tmp_path):
+    for card in ("t4", "l4"):
+        replay(sample(), "--card", card, "--html", tmp_path / "page")
+    assert " on l4" in (tmp_path / "page").read_text()
+
+
+@pytest.mark.parametrize("redirection", ["> /dev/full", ">&-", "--html /dev/full"])
+def test_a_report_that_cannot_be_written_is_no_verdict(tmp_path, redirection):
+    (tmp_path / "file").write_bytes(pickle.dumps(sample()))
+    command = f"{sys.executable} -m vgpu replay file {redirection}"
+    result = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 2 and "cannot write" in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_too_many_events_are_refused_before_they_are_unpickled(replay, monkeypatch, protocol):
+    data = sample()
+    data["device_traces"][0] = [{"action": "alloc", "addr": 1 << 46, "size": 512} for _ in range(300)]
+    monkeypatch.setattr(pickles, "MOST_RECORDS", 250), monkeypatch.delattr(pickles, "_unpickle")
+    assert "the limit is 250" in refusal(replay(pickle.dumps(data, protocol)))

@@ -233,3 +233,29 @@ def test_a_closed_pipe_changes_no_status(replay):
         sys.exit(main(["replay", {str(replay.path)!r}]))
     """)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_a_file_with_no_history_never_fits(replay):
+    ledger = recording_ledger()
+    _held = ledger.book(20 * GiB)
+    data = as_torch_writes(ledger) | {"device_traces": [[]]}
+    report = replay.json(data)
+    assert report["fits"] is None and "no history" in report["reason"]
+    assert {card["card"]: card["fits"] for card in report["cards"] if card["card"] in ("t4", "h100")} == {
+        "t4": False,
+        "h100": None,
+    }
+
+
+def test_fused_attention_gives_no_verdict_for_a_card_that_lacks_it(replay):
+    ledger = recording_ledger()
+    _held = book_at(ledger, GiB, ("/env/site-packages/transformers/sdpa_attention.py", "sdpa_attention_forward"))
+    assert [replay.json(as_torch_writes(ledger), "--card", card)["fits"] for card in ("t4", "l4")] == [None, True]
+
+
+def test_a_tight_fit_does_not_read_or_look_like_a_safe_one(replay, tmp_path):
+    ledger = recording_ledger()
+    _held = ledger.book(14 * GiB)
+    status, text, _ = replay(as_torch_writes(ledger), "--card", "t4", "--html", tmp_path / "page.html")
+    assert status == 0 and "Tight on t4" in text and "may not fit" in text and "Fits on" not in text
+    assert '<h1 class="tight">' in (tmp_path / "page.html").read_text()

@@ -14,12 +14,15 @@ from vgpu._cuda.dtypes import HALVES, name_of
 _MATH, _FLASH, _EFFICIENT, _CUDNN = range(4)
 _DEFAULT_ORDER = [_FLASH, _EFFICIENT, _MATH, _CUDNN]
 
-_capability = cards.profile.capability
-_is_ampere_or_later = _capability >= (8, 0)
-_prefers_cudnn = _capability[0] in (9, 10)
 _since_2_14 = torch.__version__ >= "2.14"
 
-_EFFICIENT_DTYPES = (torch.float32, *HALVES) if _is_ampere_or_later else (torch.float32, torch.float16)
+
+def _is_ampere_or_later() -> bool:
+    return cards.profile.capability >= (8, 0)
+
+
+def _prefers_cudnn() -> bool:
+    return cards.profile.capability[0] in (9, 10)
 
 
 class _Operands(NamedTuple):
@@ -75,7 +78,7 @@ def _shared(p: _Operands, dtypes: tuple[torch.dtype, ...], groups_heads: bool, a
 def _too_old(name: str) -> str:
     return (
         f"{name} only supports gpu architectures in the range [sm80, sm121]. Attempting to run on a sm "
-        f"{_capability[0]}.{_capability[1]} gpu."
+        f"{cards.profile.capability[0]}.{cards.profile.capability[1]} gpu."
     )
 
 
@@ -84,14 +87,16 @@ def _against_flash(p: _Operands) -> str | None:
         return "Flash attention has been runtime disabled."
     if p.attn_mask is not None:
         return "Flash Attention does not support non-null attn_mask."
-    if not _is_ampere_or_later:
+    if not _is_ampere_or_later():
         return _too_old("Flash attention")
     if reason := _shared(p, HALVES, groups_heads=True, any_stride=True):
         return reason
     width = p.query.shape[3]
     if not width == p.key.shape[3] == p.value.shape[3] or width > 256:
         return "Flash attention requires q,k,v to have the same last dimension and to be less than or equal to 256."
-    is_too_wide = _capability in ((8, 6), (8, 9), (12, 0)) and (192 < width <= 224 or (width > 224 and p.dropout))
+    is_too_wide = cards.profile.capability in ((8, 6), (8, 9), (12, 0)) and (
+        192 < width <= 224 or (width > 224 and p.dropout)
+    )
     if is_too_wide and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in p[:3]):
         return "Flash attention currently doesn't support training with head_dim above 192 on this architecture."
     if p.is_causal and not p.query.is_nested and p.query.shape[2] != p.key.shape[2]:
@@ -102,13 +107,18 @@ def _against_flash(p: _Operands) -> str | None:
 def _against_efficient(p: _Operands) -> str | None:
     if not torch._C._get_mem_efficient_sdp_enabled():
         return "Memory Efficient attention has been runtime disabled."
-    if reason := _shared(p, _EFFICIENT_DTYPES, groups_heads=_since_2_14, any_stride=False):
+    if reason := _shared(
+        p,
+        (torch.float32, *HALVES) if _is_ampere_or_later() else (torch.float32, torch.float16),
+        groups_heads=_since_2_14,
+        any_stride=False,
+    ):
         return reason
-    step = 8 if p.query.dtype in HALVES else 4 if _is_ampere_or_later else 1
+    step = 8 if p.query.dtype in HALVES else 4 if _is_ampere_or_later() else 1
     width, value_width = p.query.shape[3], p.value.shape[3]
     if width != p.key.shape[3] or width == 0 or value_width == 0 or width % step or value_width % step:
         return f"Mem efficient attention requires last dimension of inputs to be divisible by {step}."
-    checks_offsets = _since_2_14 and _is_ampere_or_later and not p.query.is_nested
+    checks_offsets = _since_2_14 and _is_ampere_or_later() and not p.query.is_nested
     if checks_offsets and any(tensor.storage_offset() % step for tensor in p[:3]):
         return (
             "Mem efficient attention on sm80 or newer requires q, k, and v storage offsets * element_size to be "
@@ -120,7 +130,7 @@ def _against_efficient(p: _Operands) -> str | None:
 def _against_cudnn(p: _Operands) -> str | None:
     if not torch._C._get_cudnn_sdp_enabled():
         return "cuDNN attention has been runtime disabled."
-    if not _is_ampere_or_later:
+    if not _is_ampere_or_later():
         return _too_old("cuDNN MHA")
     if p.query.is_nested or p.key.is_nested or p.value.is_nested:
         return "Experimental cuDNN SDPA nested tensor support is not enabled."
@@ -130,7 +140,7 @@ def _against_cudnn(p: _Operands) -> str | None:
         return "cuDNN SDPA is not deterministic."
     if _since_2_14 and p.dropout * 16 % 1:
         return "cuDNN dropout probability resolution is limited to 1/16."
-    limit = 256 if _prefers_cudnn else 128
+    limit = 256 if _prefers_cudnn() else 128
     if any(width > limit or width % 8 for width in (p.query.shape[3], p.key.shape[3], p.value.shape[3])):
         return f"head_dim should be no more than {limit} and a multiple of 8"
     if p.key.shape[2] == 1:
@@ -149,6 +159,7 @@ _KERNELS = {
 }
 
 
+@cards.compared("attention")
 def choose(
     query: Tensor,
     key: Tensor,
@@ -162,7 +173,7 @@ def choose(
 ) -> int:
     operands = _Operands(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
     order = torch._C._get_sdp_priority_order()
-    if _prefers_cudnn and order[:4] == _DEFAULT_ORDER:
+    if _prefers_cudnn() and order[:4] == _DEFAULT_ORDER:
         order = [_CUDNN, *order]
     for backend in order:
         if backend == _MATH and torch._C._get_math_sdp_enabled():
@@ -176,6 +187,7 @@ def choose(
 
 
 def _can_use(against: Callable[[_Operands], str | None]) -> Callable[[Any, bool], bool]:
+    @cards.compared("attention")
     def can_use(params: Any, debug: bool) -> bool:
         operands = _Operands(*(getattr(params, name) for name in _Operands._fields))
         on_cards = all(tensor.is_cuda for tensor in operands[:3])

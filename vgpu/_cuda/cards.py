@@ -1,6 +1,9 @@
 """This process's cards: which are visible, their ledgers, and the one pool that holds their bytes."""
 
+import functools
 import uuid
+from collections.abc import Callable
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import torch
 
@@ -10,7 +13,7 @@ from vram import VirtualVRAM
 from vram._ledger_handles import Ledger
 
 machine = _machine.inherited()
-profile = machine.profile
+profile = machine.profile  # read it anew for each decision, so that `vgpu fit` sees what depends on the card
 
 # The ledgers do the refusing, so the pool is larger than they are.
 _room = 1 << 45 if machine.unlimited else machine.gpus * profile.memory + (1 << 30)
@@ -21,6 +24,30 @@ for _index, _ledger in enumerate(ledgers):
     library().vgpu_set_ledger(_index, _ledger.address)
 
 visible: list[int] = []  # the machine's number for each device index, once the cards have been counted
+
+
+Choice = Literal["attention", "refusal", "temporaries", "workspace"]
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+def compare(choice: Choice, ask: Callable[[], Any]) -> Any:
+    """`vgpu fit` replaces this, to learn what other cards would answer."""
+    return ask()
+
+
+def compared(choice: Choice) -> Callable[[Callable[_Parameters, _Result]], Callable[_Parameters, _Result]]:
+    """For a function whose answer may depend on `profile`, and that can be called again with no side effect."""
+
+    def mark(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+        @functools.wraps(function)
+        def marked(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+            answer: _Result = compare(choice, functools.partial(function, *args, **kwargs))
+            return answer
+
+        return marked
+
+    return mark
 
 
 def uuids() -> list[str]:

@@ -34,6 +34,7 @@ def _takes(when: Scratch, *names: str) -> Callable[[_Sizes], _Sizes]:
     return add
 
 
+@cards.compared("temporaries")
 def sizes(call: Call) -> list[int]:
     """The bridge remembers the answer, so it must follow from shapes, strides, dtypes and plain arguments alone."""
     return [size for size in TABLE[call.name].sizes(call) if size]

@@ -1,4 +1,4 @@
-"""What `vgpu fit` asks of the script's processes, through their environment."""
+"""What `vgpu fit` asks of the script's processes, through their environment, and where they answer."""
 
 import json
 import os
@@ -9,20 +9,30 @@ _VARIABLE = "VGPU_FIT"
 
 
 class Job(NamedTuple):
-    folder: str  # for their reports, and their journal
-    started: int  # by the clock that files are stamped with, in nanoseconds
     title: str
     steps: int | None
     compute: bool
     ranks: int
     progress: bool
+    folder: str = ""  # for the answers. The runner makes it.
 
     def environment(self) -> dict[str, str]:
         return {_VARIABLE: json.dumps(self._asdict())}
 
     @property
     def reports(self) -> Path:
+        """Has a file for each process that started CUDA. It stays empty until that process has reported."""
         return Path(self.folder, "reports")
+
+    @property
+    def joined_group(self) -> Path:
+        """Exists if the script made a process group of all the ranks."""
+        return Path(self.folder, "joined-group")
+
+    @property
+    def may_need_values(self) -> Path:
+        """Exists if a process failed in a way that skipping the arithmetic could have caused."""
+        return Path(self.folder, "may-need-values")
 
 
 def current() -> Job:

@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, Store
 from torch.distributed import distributed_c10d as c10d
 
+from vgpu._fit.job import Job
+
 made: list[int] = []  # the size of each group
 
 
@@ -19,7 +21,7 @@ def _meet_nobody(url: str, rank: int = -1, world_size: int = -1, **_: object) ->
     yield HashStore(), own, world_size if world_size > 0 else int(os.environ["WORLD_SIZE"])
 
 
-def install() -> None:
+def install(job: Job) -> None:
     importlib.import_module("torch.testing._internal.distributed.fake_pg")  # registers the backend
 
     make_group = c10d._new_process_group_helper
@@ -30,6 +32,8 @@ def install() -> None:
         asked = call.arguments["backend"]
         call.arguments.update(backend=dist.Backend.FAKE, backend_options=None, device_id=None)
         made.append(call.arguments["group_size"])
+        if made[-1] == job.ranks:
+            job.joined_group.touch()
         group, store = make_group(*call.args, **call.kwargs)
         if group in c10d._world.pg_map:  # libraries choose devices by the backend's name
             c10d._world.pg_map[group] = (dist.Backend.NCCL if asked == dist.Backend.UNDEFINED else asked, store)

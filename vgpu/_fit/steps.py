@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from weakref import WeakSet
 
-_STEADY_STEPS = 3
+from vgpu._fit import settling
+from vgpu._fit.settling import Usage
+
 _MOST_STEPS = 20
 _MOST_REPEATS = 8  # steps that other optimizers may take while one is waited for
 
@@ -11,9 +13,9 @@ _MOST_REPEATS = 8  # steps that other optimizers may take while one is waited fo
 class Steps:
     """A step is over when every optimizer has stepped. Until there is one, each backward pass is a step."""
 
-    def __init__(self, wanted: int | None, peak: Callable[[], tuple[int, int]], stop: Callable[[str], None]) -> None:
-        self._wanted, self._peak, self._stop = wanted, peak, stop
-        self.peaks: list[tuple[int, int]] = []  # allocated and reserved, after each step
+    def __init__(self, wanted: int | None, measure: Callable[[], Usage], stop: Callable[[], None]) -> None:
+        self._wanted, self._measure, self._stop = wanted, measure, stop
+        self.usages: list[Usage] = []  # after each step
         self._has_optimizer = self._has_stepped = False
         self._unused: WeakSet[object] = WeakSet()  # optimizers that have never stepped
         self._awaited: WeakSet[object] = WeakSet()  # in this step
@@ -21,12 +23,18 @@ class Steps:
         self._repeats = 0
 
     @property
-    def awaits_first(self) -> bool:
-        return self._has_optimizer and not self._has_stepped
+    def lacks_state(self) -> bool:
+        """Whether an optimizer has never stepped, and so has not made its state."""
+        return bool(self._unused) or (self._has_optimizer and not self._has_stepped)
+
+    @property
+    def covered(self) -> str:
+        one, several = ("step", "steps") if self._has_stepped else ("backward pass", "backward passes")
+        return f"the first {one}" if len(self.usages) == 1 else f"the first {len(self.usages)} {several}"
 
     def add_optimizer(self, optimizer: object) -> None:
         if not self._has_optimizer:
-            self.peaks.clear()  # those passes were a warm-up
+            self.usages.clear()  # those passes were a warm-up
         self._has_optimizer = True
         self._unused.add(optimizer)
         self._awaited.add(optimizer)
@@ -46,33 +54,16 @@ class Steps:
             self._end_step()
 
     def _end_step(self) -> None:
-        # The script may reset the ledgers' own peaks.
-        allocated, reserved = map(max, zip(self._peak(), self.peaks[-1] if self.peaks else (0, 0), strict=True))
-        self.peaks.append((allocated, reserved))
-        if reason := self._reason_to_stop():
-            counted = "step" if self._has_stepped else "backward pass"
-            self._stop(f"The script was stopped after {counted} {len(self.peaks)}, {reason}")
+        usage = self._measure()
+        if self.usages:  # the script may have reset the ledgers' own peaks
+            last = self.usages[-1]
+            usage = usage._replace(peak=max(usage.peak, last.peak), reserved=max(usage.reserved, last.reserved))
+        self.usages.append(usage)
+        if self._has_run_enough():
+            self._stop()
 
-    def _reason_to_stop(self) -> str | None:
-        done = len(self.peaks)
-        if self._wanted is not None:
-            return "as asked." if done >= self._wanted else None
+    def _has_run_enough(self) -> bool:
+        if len(self.usages) >= (self._wanted or _MOST_STEPS):
+            return True
         may_allocate_state = bool(self._unused) or not self._has_stepped
-        if done <= _STEADY_STEPS or (may_allocate_state and done < _MOST_STEPS):
-            return None
-        growth = max(now - then for now, then in zip(self.peaks[-1], self.peaks[-1 - _STEADY_STEPS], strict=True))
-        if not growth:
-            return (
-                f"when the peak had held for {_STEADY_STEPS} steps. What comes later, such as evaluation or a longer "
-                "batch, is not counted: --steps N runs further."
-            )
-        if done < _MOST_STEPS:
-            return None
-        return (
-            f"with its peak still growing, by {growth // _STEADY_STEPS:,} bytes a step. It may be keeping tensors from "
-            "earlier steps: --steps N runs further."
-        )
-
-    def notes(self) -> list[str]:
-        unused = self._unused or self.awaits_first
-        return ["An optimizer never stepped, so its state is not counted."] if unused else []
+        return not (self._wanted or may_allocate_state) and settling.needs_no_more_steps(self.usages)

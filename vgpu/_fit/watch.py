@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import dataclasses
 import functools
 import multiprocessing
 import os
@@ -16,31 +17,49 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from vgpu._backend import autograd
-from vgpu._cuda import cards, compiler
-from vgpu._fit import files, labels, ranks, savers, shapes
+from vgpu._cuda import cards
+from vgpu._fit import labels, notes, offload, other_cards, ranks, settling, shapes
 from vgpu._fit.job import Job, current
+from vgpu._fit.settling import Usage
 from vgpu._fit.steps import Steps
+from vgpu._report.report import Report
 from vgpu.bridge._library import library
+from vram import _ledger_handles
 
 _MOST_EVENTS = 2_000_000
+_OUT_OF_EVENTS = signal.SIGRTMIN + 7
 
 _exit = os._exit
 
 
-def _peak() -> tuple[int, int]:
+def _usage() -> Usage:
     stats = [ledger.stats() for ledger in cards.ledgers]
-    allocated, reserved = (sum(s[name]["all"]["peak"] for s in stats) for name in ("allocated_bytes", "reserved_bytes"))
-    return allocated, reserved
+
+    def total(name: str, figure: str) -> int:
+        return sum(each[f"{name}_bytes"]["all"][figure] for each in stats)
+
+    peaks = total("requested", "peak"), total("reserved", "peak")
+    events = [ledger.events_recorded for ledger in cards.ledgers]
+    return Usage(*peaks, total("requested", "current"), total("requested", "allocated"), events)
 
 
 def _events() -> int:
     return sum(ledger.events_recorded for ledger in cards.ledgers)
 
 
+def _trace(index: int) -> list[dict[str, Any]]:
+    trace: list[dict[str, Any]] = _ledger_handles.snapshot([cards.ledgers[index]])["device_traces"][-1]
+    return trace
+
+
 class _Watch:
     def __init__(self, job: Job) -> None:
-        self.job, self.steps = job, Steps(job.steps, _peak, self.stop)
+        self.job, self.steps = job, Steps(job.steps, _usage, self.stop_after_step)
         self.has_reported = False
+
+    def before_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        labels.label_inputs(optimizer)
+        offload.note_trained_on_the_cpu(optimizer)
 
     def after_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         labels.label_state(optimizer)
@@ -50,82 +69,96 @@ class _Watch:
         """The child can use the cards only if its parent has not."""
         self.has_reported |= _events() > 0
 
-    def run_out_of_events(self, *_: object) -> NoReturn:
-        """Before the first step the peak says little, unless it is too high already."""
-        reason = f"The script was stopped after {_MOST_EVENTS:,} allocator events, the most that a report takes."
-        if self.steps.awaits_first and not any(ledger.first_failure for ledger in cards.ledgers):
-            print(f"vgpu fit: {reason} Its optimizer had not stepped: shorten what comes before.", file=sys.stderr)
-            self.has_reported = True
-            self.stop(reason, status=1)
-        self.stop(reason)
+    def start(self) -> None:
+        """As CUDA starts. The empty file shows, if this process is killed, that a report is missing."""
+        (self.job.reports / str(os.getpid())).touch()
+        threading.Thread(target=self.look_on, daemon=True).start()
 
-    def stop(self, reason: str, status: int = 0) -> NoReturn:
+    def stop_after_step(self) -> None:
+        if not _events():
+            return  # it trains on the CPU so far
+        usages = self.steps.usages
+        doubt = settling.doubt_about_steps(usages)
+        for index, start in enumerate(usages[0].events) if len(usages) == 2 else ():
+            doubt = settling.doubt_about_shapes(_trace(index), start) or doubt
+        self.stop(self.steps.covered, doubt, "--steps N runs further.")
+
+    def run_out_of_events(self, *_: object) -> NoReturn:
+        doubts = (settling.doubt_about_events(_trace(index)) for index in range(len(cards.ledgers)))
+        advice = "That is the most that a report takes, so give the script a shorter job with the same largest shapes."
+        self.stop(f"the first {_MOST_EVENTS:,} allocator events", next(filter(None, doubts), None), advice)
+
+    def stop(self, covered: str, doubt: str | None, advice: str) -> NoReturn:
         """No exception is raised, since the script might catch it, or save a checkpoint on its way out."""
-        self.report(reason)
+        if self.steps.lacks_state:
+            doubt = "an optimizer had not stepped yet"
+        note = f"The script was stopped there. What comes later, such as evaluation, is not counted. {advice}"
+        reports = [
+            dataclasses.replace(report, ended="settled", covered=covered, notes=[note, *report.notes])
+            for report in self.reports()
+        ]
+        self.answer([report.cut_short(f"it was stopped while {doubt}") if doubt else report for report in reports])
         for stream in (sys.stdout, sys.stderr, sys.__stdout__):
             with contextlib.suppress(Exception):  # the script may have closed it, or put anything there
                 stream.flush()  # type: ignore[union-attr]
         for child in multiprocessing.active_children():
             child.terminate()
-        _exit(status)
+        _exit(0)
+
+    def finish(self) -> None:
+        if self.has_reported or not (_events() or torch.cuda.is_initialized()):
+            return
+        if self.has_skipped and notes.could_come_from_values(getattr(sys, "last_value", None)):
+            self.job.may_need_values.touch()
+        self.answer(
+            [dataclasses.replace(each, ended="finished", covered="the whole script") for each in self.reports()]
+        )
 
     def exit(self, status: int) -> NoReturn:
         """In place of os._exit, which skips atexit, and is how multiprocessing ends a forked child."""
         try:
-            self.report()
+            self.finish()
         finally:
             _exit(status)
 
-    def _notes(self) -> list[str]:
-        notes = self.steps.notes()
-        if shapes.worst_cases:
-            notes.append(
-                f"Some shapes depend on values that were skipped, so the worst case was taken for "
-                f"{', '.join(sorted(shapes.worst_cases))}. --compute gives the real ones."
-            )
-        if shapes.even_routings:
-            notes.append(
-                f"Masks over the picks of a topk were taken for those of {max(shapes.even_routings)} experts, and as a "
-                "likely worst case each got twice an even share. --compute gives the real shares."
-            )
-        if labels.without_gradients and not self.job.compute:
-            notes.append(
-                f"{len(labels.without_gradients)} of the optimizer's parameters never got a gradient. If a branch on "
-                "skipped values left them out, the real peak is higher: --compute tells."
-            )
-        if shapes.computed:
-            notes.append(f"These ops have no shape function, and ran on zeros: {', '.join(sorted(shapes.computed))}.")
-        if compiler.say_once.cache_info().currsize:
-            notes.append("torch.compile's graphs ran unfused. On a card, fusing usually lowers the peak.")
-        if ranks.made:
-            notes.append(f"This is one rank of {ranks.made[0]}. NCCL's own buffers are not counted.")
-        return notes
+    @property
+    def has_skipped(self) -> bool:
+        return not self.job.compute and notes.has_skipped()
 
-    def report(self, *reasons: str) -> None:
-        if self.has_reported or not _events():
-            return
-        self.has_reported = True
+    def reports(self) -> list[Report]:
         from vgpu._report import build
 
+        self.has_reported = True
+        remarks, differences = notes.of_run(self.steps, self.has_skipped), other_cards.differences
         reports = [
             build.from_ledger(
-                ledger, cards.profile, self.job.title, labels=labels.by_card[index], notes=[*reasons, *self._notes()]
+                ledger,
+                cards.machine.profile,
+                self.job.title,
+                labels=labels.by_card[index],
+                notes=remarks,
+                differences=differences,
             )
             for index, ledger in enumerate(cards.ledgers)
             if ledger.events_recorded
         ]
+        return [dataclasses.replace(report, offloaded=offload.total()) for report in reports]
+
+    def answer(self, reports: list[Report]) -> None:
         if self.job.progress:
             print("\r\033[K", end="", file=sys.stderr)
-        (self.job.reports / str(os.getpid())).write_bytes(pickle.dumps(reports))
+        partial = self.job.reports / f".{os.getpid()}"
+        partial.write_bytes(pickle.dumps(reports))
+        partial.replace(self.job.reports / str(os.getpid()))
 
     def look_on(self) -> None:
         while not self.has_reported:
             time.sleep(0.5)
             if self.job.progress and _events() and not self.has_reported:
-                text = f"vgpu fit: step {len(self.steps.peaks) + 1}, peak {_peak()[1] / 2**30:.2f} GiB reserved"
+                text = f"vgpu fit: step {len(self.steps.usages) + 1}, peak {_usage().reserved / 2**30:.2f} GiB reserved"
                 print(f"\r\033[K{text}", end="\r", file=sys.stderr, flush=True)
-            if _events() > _MOST_EVENTS:
-                os.kill(os.getpid(), signal.SIGRTMIN + 7)
+            if _events() > _MOST_EVENTS and callable(signal.getsignal(_OUT_OF_EVENTS)):
+                os.kill(os.getpid(), _OUT_OF_EVENTS)
                 return
 
 
@@ -139,9 +172,10 @@ def install() -> None:
     # The report needs the whole history, so the script cannot end it.
     vars(torch._C).update(dict.fromkeys(("_cuda_record_memory_history", "_cuda_record_memory_history_legacy"), _ignore))
     labels.install()
-    savers.install(files.install())
+    offload.install()
+    other_cards.install()
     if job.ranks > 1:
-        ranks.install()
+        ranks.install(job)
 
     start_optimizer = torch.optim.Optimizer.__init__
 
@@ -150,15 +184,15 @@ def install() -> None:
         watch.steps.add_optimizer(self)
 
     torch.optim.Optimizer.__init__ = functools.wraps(start_optimizer)(note_optimizer)  # type: ignore[method-assign]
-    register_optimizer_step_pre_hook(lambda optimizer, *_: labels.label_inputs(optimizer))
+    register_optimizer_step_pre_hook(watch.before_optimizer)
     register_optimizer_step_post_hook(watch.after_optimizer)
     autograd.after_backward.append(watch.steps.after_backward)
-    atexit.register(watch.report)
+    torch.cuda._lazy_call(watch.start)
+    atexit.register(watch.finish)
     os._exit = watch.exit
     os.register_at_fork(after_in_child=watch.after_fork)
     if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGRTMIN + 7, watch.run_out_of_events)
-        threading.Thread(target=watch.look_on, daemon=True).start()
+        signal.signal(_OUT_OF_EVENTS, watch.run_out_of_events)
 
 
 def _ignore(*_: object) -> None:

@@ -1,20 +1,26 @@
 """Makes the report, from a real card's snapshot or from a ledger that recorded a run."""
 
 import contextlib
+import dataclasses
 import gc
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from vgpu._cards import Card
 from vgpu._report import origins, peak, recorded, replay, snapshot, verdicts
 from vgpu._report.recording import Action, Recording, read_recording
 from vgpu._report.report import DEFAULT_MARGIN, FailedRequest, Margin, Report, Verdict
 from vgpu._report.run import Failure, Run
+from vgpu._report.verdicts import Difference
 from vgpu._report.wording import in_units
 from vram import _ledger_handles, _ledger_replay
 from vram._alloc_conf import Settings
 from vram._ledger_handles import Ledger
 
 Labels = Iterable[tuple[int, int, str]]
+
+_BEYOND_THE_RECORDING = Verdict(
+    None, None, reason="it needs more than the recorded card is known to have, so name a card with --card"
+)
 
 
 @contextlib.contextmanager
@@ -34,12 +40,18 @@ def _report(
     recording: Recording,
     settings: Settings,
     run: Run,
-    verdict: Verdict,
+    subject: Card | Verdict,
     notes: list[str],
+    differences: Mapping[str, Difference],
     margin: Margin = DEFAULT_MARGIN,
     labels: Labels = (),
 ) -> Report:
+    """`subject` is the card that `run` was on, or the verdict if that card is not known."""
     kinds, failure = origins.classify(recording, labels), None
+    split, workspaces = peak.split(run, kinds), [each for each, kind in kinds.items() if kind == "workspaces"]
+    model_bytes = split["parameters"] + split["gradients"] + split["optimizer_state"]
+    judge = verdicts.Judge(recording, settings, margin, differences, workspaces, model_bytes)
+    verdict = subject if isinstance(subject, Verdict) else judge.verdict(subject, run)
     if run.failure and verdict.fits is False:
         step, nbytes, stack = run.failure
         failure = FailedRequest(nbytes, peak.where(recording, stack, step))
@@ -50,9 +62,9 @@ def _report(
         verdict=verdict,
         peak_allocated=max(run.allocated),
         peak_reserved=run.peak_reserved,
-        split=peak.split(run, kinds),
+        split=split,
         lines=peak.lines(recording, run),
-        cards=verdicts.on_known_cards(recording, settings, margin, verdict),
+        cards=judge.on_known_cards(verdict),
         failure=failure,
         margin=margin,
         notes=notes,
@@ -69,6 +81,7 @@ def from_ledger(
     labels: Labels = (),
     notes: Sequence[str] = (),
     margin: Margin = DEFAULT_MARGIN,
+    differences: Mapping[str, Difference] | None = None,
 ) -> Report:
     """The ledger stands for `card`, is unlimited, and has recorded all of its history.
 
@@ -87,8 +100,7 @@ def from_ledger(
         requests = (step.allocation for step in recording.steps if step.event.number >= first["event"])
         failed = next((request for request in requests if request and request.nbytes == first["nbytes"]), None)
         run.failure = Failure(failed.born, failed.nbytes, failed.stack) if failed else Failure(-1, first["nbytes"], 0)
-    verdict = verdicts.judge(recording, settings, card, run, margin)
-    return _report(title, recording, settings, run, verdict, list(notes), margin, labels)
+    return _report(title, recording, settings, run, card, list(notes), differences or {}, margin, labels)
 
 
 def _notes_on_file(recording: Recording, own: Run) -> list[str]:
@@ -133,7 +145,7 @@ def _on_failed_card(recording: Recording, own: Run, step: int, settings: Setting
     room = min(max(capacity or own.peak_reserved, 1), replay.ENDLESS)
     run = replay.on_card(recording, settings._replace(per_process_memory_fraction=1.0), room)
     if capacity is None:
-        return run, Verdict(None, None if run.failure else True)
+        return run, _BEYOND_THE_RECORDING if run.failure else Verdict(None, True)
     return run, Verdict(None, run.failure is None, capacity - run.peak_reserved, capacity=capacity)
 
 
@@ -153,14 +165,14 @@ def from_snapshot(
             "cards and settings may be off by as much."
         )
     changed = settings._replace(text="") != own_settings._replace(text="")
+    subject: Card | Verdict
     if card:
-        run = replay.on_card(recording, settings, card.memory, card.context)
-        verdict = verdicts.judge(recording, settings, card, run, DEFAULT_MARGIN)
+        run, subject = replay.on_card(recording, settings, card.memory, card.context), card
     elif own.failure:
-        run, verdict = _on_failed_card(recording, own, own.failure.step, settings if changed else None)
+        run, subject = _on_failed_card(recording, own, own.failure.step, settings if changed else None)
     else:
         run = replay.on_recorded_card(recording, settings) if changed else own
-        verdict = Verdict(None, True if run.peak_reserved <= own.peak_reserved else None)
+        subject = Verdict(None, True) if run.peak_reserved <= own.peak_reserved else _BEYOND_THE_RECORDING
     if changed and not card and settings.per_process_memory_fraction != own_settings.per_process_memory_fraction:
         notes.append("The memory fraction counts only for named cards: the recorded card's size is not in the file.")
     if changed:
@@ -169,4 +181,7 @@ def from_snapshot(
         )
     if run.repacked:
         notes.append("What was held before the recording was packed anew, so its fragmentation may be understated.")
-    return _report(title, recording, settings, run, verdict, notes)
+    report = _report(title, recording, settings, run, subject, notes, verdicts.from_stacks(recording))
+    if not any(step.action in (Action.ALLOCATE, Action.FAIL) for step in recording.steps):
+        return report.partial("the file has no history, so its peak is not known")
+    return dataclasses.replace(report, covered="the recording up to its failure") if own.failure else report

@@ -83,10 +83,15 @@ def _show(frame: Frame) -> str:
     return f"{_LIBRARY.split(_path(frame))[-1]}:{frame.line} in {frame.name}"
 
 
+def outside_torch(stack: Stack) -> list[Frame]:
+    """The Python frames that are not torch's, ours or the standard library's."""
+    python = (frame for frame in stack if frame.is_python)
+    return [f for f in python if not _PLUMBING.search(_path(f)) and not f.filename.startswith(_OWN_FOLDER)]
+
+
 def source_line(stack: Stack) -> str | None:
     """The innermost line outside torch. If that is in a library, also the user's own line that led to it."""
-    python = [frame for frame in stack if frame.is_python]
-    outside = [f for f in python if not _PLUMBING.search(_path(f)) and not f.filename.startswith(_OWN_FOLDER)]
+    python, outside = [frame for frame in stack if frame.is_python], outside_torch(stack)
     if not outside:
         nodes = (re.search(r"autograd::(?:generated::)?(\w+Backward\d*|AccumulateGrad)", f.name) for f in stack)
         return next((f"backward pass, in {node[1]}" for node in nodes if node), _show(python[0]) if python else None)

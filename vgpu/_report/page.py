@@ -10,6 +10,7 @@ from vgpu._report.report import Report
 from vgpu._report.wording import Rows, in_units, printable
 
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 960, 300, 76, 22, 24
+_STYLES = {"fits": "yes", "tight": "tight", "does not fit": "no", "no verdict": "unknown"}
 
 
 def _add(parent: Element, tag: str, text: str = "", css: str = "", **attributes: object) -> Element:
@@ -84,7 +85,7 @@ def render(report: Report) -> str:
     _add(head, "title", f"vgpu: {report.title}")
     _add(head, "style").text = Path(__file__).with_name("page.css").read_text()
     _add(body, "p", report.title, id="title")
-    _add(body, "h1", wording.headline(report.verdict), css={True: "yes", False: "no", None: ""}[report.verdict.fits])
+    _add(body, "h1", wording.headline(report), css=_STYLES[wording.outcome(report.verdict)])
     _table(body, "figures", "", wording.figures(report))
     _Chart(body, report).draw()
     legend = _add(body, "ul", id="legend")
@@ -93,7 +94,7 @@ def render(report: Report) -> str:
     columns = _add(body, "div", css="columns")
     _table(columns, "split", "At the peak", list(wording.split(report).values()))
     for row, card in zip(_table(columns, "cards", "Cards", wording.cards(report)), report.cards, strict=True):
-        row[1].set("class", "yes" if card.fits and not card.tight else "no")
+        row[1].set("class", _STYLES[wording.outcome(card)])
     _table(body, "lines", "Lines that hold most", wording.lines(report))
     _add(body, "h2", "Notes")
     notes = _add(body, "ul", id="notes")

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import re
 import resource
 import stat
 from collections.abc import Iterator
@@ -10,7 +11,11 @@ from pathlib import Path
 from typing import BinaryIO, NoReturn
 
 LARGEST_FILE = 1 << 30
+MOST_RECORDS = 5_000_000
 HOW_TO_RECORD = "Write one with torch.cuda.memory._record_memory_history() and then _dump_snapshot(FILE)."
+
+# A dict, perhaps memoized, then three strings that came earlier ("action", its value and "addr") and a long integer.
+_EVENT_START = re.compile(rb"\}(?:\x94|q.|r....)?\((?:h.|j....){3}\x8a", re.DOTALL)
 
 _OTHER_FORMATS = {
     b"PK": "a zip archive, such as a torch.save checkpoint",
@@ -56,6 +61,22 @@ def _check_ends(file: BinaryIO) -> None:
     file.seek(0)
 
 
+def check_count(count: int) -> None:
+    if count > MOST_RECORDS:
+        raise SnapshotError(
+            f"it has too many events or blocks: the limit is {MOST_RECORDS:,}. Record less, with "
+            "_record_memory_history(max_entries=...)."
+        )
+
+
+def _check_events(file: BinaryIO) -> None:
+    """Unpickling takes 500 bytes for each event, so they are counted first, by how their pickles begin."""
+    count = 0
+    while piece := file.read(1 << 20):
+        check_count(count := count + len(_EVENT_START.findall(piece)))
+    file.seek(0)
+
+
 def _unpickle(file: BinaryIO, size: int) -> object:
     try:
         with _memory_limit((256 << 20) + 24 * size):
@@ -63,7 +84,10 @@ def _unpickle(file: BinaryIO, size: int) -> object:
     except SnapshotError:
         raise
     except MemoryError:
-        raise SnapshotError("it is damaged, or too large for this machine's memory.") from None
+        raise SnapshotError(
+            f"it is damaged, or too large for this machine's memory. Up to {MOST_RECORDS:,} events are read, and a "
+            "million take 0.8 GiB."
+        ) from None
     except Exception as error:  # pickle documents no complete list
         raise SnapshotError(f"it is truncated or damaged ({error!r:.100}). Copy or record it again.") from None
 
@@ -80,6 +104,7 @@ def load(path: Path) -> object:
             )
         with path.open("rb") as file:
             _check_ends(file)
+            _check_events(file)
             return _unpickle(file, status.st_size)
     except OSError as error:
         raise SnapshotError(f"{error.strerror}.") from None

@@ -35,8 +35,8 @@ def limit(total: int, context: int, settings: Settings) -> int:
 
 
 class _Replay:
-    def __init__(self, recording: Recording, ledger: Ledger) -> None:
-        self.recording, self.ledger, self.run = recording, ledger, Run()
+    def __init__(self, recording: Recording, ledger: Ledger, resized: dict[Allocation, int] | None = None) -> None:
+        self.recording, self.ledger, self.resized, self.run = recording, ledger, resized or {}, Run()
         self.entries: dict[Allocation, Entry] = {}
         self.streams: dict[Queue, int] = defaultdict(count().__next__)
         self.starts = [held.address for held in recording.held]
@@ -100,7 +100,8 @@ class _Replay:
     def book(self, allocation: Allocation) -> Entry:
         """Recorded addresses settle what the rules leave open, for as long as the replay has kept to them."""
         hints = (0, 0) if self.run.misplaced else (allocation.new_segment, allocation.address)
-        entry = _ledger_replay.book(self.ledger, allocation.nbytes, self.streams[allocation.queue], *hints)
+        nbytes = self.resized.get(allocation, allocation.nbytes)
+        entry = _ledger_replay.book(self.ledger, nbytes, self.streams[allocation.queue], *hints)
         self.entries[allocation], self.run.sizes[allocation] = entry, entry.size
         self.run.misplaced += entry.address != allocation.address
         if self.run.failure is None and self.ledger.first_failure:
@@ -139,12 +140,21 @@ class _Replay:
         return self.run
 
 
-def on_card(recording: Recording, settings: Settings, total: int, context: int = 0, *, each_step: bool = True) -> Run:
+def on_card(
+    recording: Recording,
+    settings: Settings,
+    total: int,
+    context: int = 0,
+    resized: dict[Allocation, int] | None = None,
+    *,
+    each_step: bool = True,
+) -> Run:
     """Goes on past a failure, to the full peak. A request that failed on the recorded card is made again.
 
-    A verdict does not need the figures at each step, which take a third of the time.
+    `resized` gives some allocations other sizes. A verdict does not need the figures at each step, which take a
+    third of the time.
     """
-    replay = _Replay(recording, Ledger(total, context, unlimited=True, settings=settings))
+    replay = _Replay(recording, Ledger(total, context, unlimited=True, settings=settings), resized)
     replay.begin(limit(total, context, settings))
     return replay.follow(make_room=False, retry_failed=True, each_step=each_step)
 

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import NamedTuple
 
-FITS, DOES_NOT_FIT, BAD_INPUT, SCRIPT_FAILED = 0, 1, 2, 3
+FITS, DOES_NOT_FIT, BAD_INPUT, NO_VERDICT = 0, 1, 2, 3
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,10 @@ class Verdict:
     tight: bool = False  # it fits, but not with the margin taken off
     capacity: int | None = None  # what the allocator may reserve
     context: int | None = None
+    reason: str | None = None  # why it cannot be told, as a clause
+
+    def withheld(self, reason: str) -> "Verdict":
+        return dataclasses.replace(self, fits=None, spare=None, tight=False, reason=reason)
 
 
 @dataclass(frozen=True)
@@ -63,12 +67,30 @@ class Report:
     margin: Margin
     notes: list[str]
     timeline: list[Moment]
+    # These are for a script's run, and not for a snapshot.
+    ended: str | None = None  # "finished", "settled" or "cut_short"
+    covered: str | None = None  # such as "the first 5 steps"
+    offloaded: int = 0  # weights that were kept off the card
+
+    def partial(self, reason: str) -> "Report":
+        """The job may need more than was seen, so only "does not fit" still holds."""
+
+        def withhold(verdict: Verdict) -> Verdict:
+            return verdict.withheld(reason) if verdict.fits else verdict
+
+        return dataclasses.replace(self, verdict=withhold(self.verdict), cards=list(map(withhold, self.cards)))
+
+    def cut_short(self, reason: str) -> "Report":
+        return dataclasses.replace(self.partial(reason), ended="cut_short")
 
     @property
     def exit_status(self) -> int:
+        if self.verdict.fits is None and self.ended:
+            return NO_VERDICT
         return DOES_NOT_FIT if self.verdict.fits is False else FITS
 
     def to_json(self) -> str:
         fields = dataclasses.asdict(dataclasses.replace(self, timeline=[]))
         del fields["timeline"]
-        return json.dumps(fields.pop("verdict") | fields, indent=2)
+        error = {"error": self.verdict.reason} if self.exit_status == NO_VERDICT else {}
+        return json.dumps(fields.pop("verdict") | fields | error, indent=2)

@@ -4,11 +4,10 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from vgpu._report.pickles import HOW_TO_RECORD, SnapshotError
+from vgpu._report.pickles import HOW_TO_RECORD, SnapshotError, check_count
 from vram import _alloc_conf
 from vram._alloc_conf import Settings
 
-MOST_RECORDS = 5_000_000
 LARGEST_SIZE = 1 << 50
 
 GROWTH = ("segment_alloc", "segment_map")
@@ -92,14 +91,6 @@ def _queue(record: object, key: str) -> Queue:
     if len(pool) != 2 or not (isinstance(pool[0], int) and isinstance(pool[1], int)):
         raise SnapshotError(f"it is damaged: a record's {key!r} is not a pair of numbers.")
     return _field(record, "stream", int, 0), pool[0], pool[1]
-
-
-def _check_count(count: int) -> None:
-    if count > MOST_RECORDS:
-        raise SnapshotError(
-            f"it has {count:,} events or blocks, and the limit is {MOST_RECORDS:,}. Record less, with "
-            "_record_memory_history(max_entries=...)."
-        )
 
 
 class _Stacks:
@@ -210,8 +201,8 @@ def read(data: object, device: int | None = None) -> Snapshot:
     records, traces = _field(data, "segments", list), _field(data, "device_traces", list, [])
     if not all(isinstance(trace, list) for trace in traces):
         raise SnapshotError("it is damaged: 'device_traces' is not a list of events for each device.")
-    _check_count(sum(map(len, traces)))
-    _check_count(sum(len(_field(record, "blocks", list)) for record in records))
+    check_count(sum(map(len, traces)))
+    check_count(sum(len(_field(record, "blocks", list)) for record in records))
     device, others = _choose_device(records, traces, device)
     return read_device(data, device)._replace(other_devices=others)
 

@@ -20,7 +20,7 @@ def render(report: Report) -> str:
     ]
     parts = [
         printable(report.title),
-        _table(wording.headline(report.verdict), wording.figures(report), "<><"),
+        _table(wording.headline(report), wording.figures(report), "<><"),
         _table("At the peak", list(wording.split(report).values()), "<>>"),
         _table("Lines that hold most", wording.lines(report), ">><"),
         _table("Cards", wording.cards(report), "<<>"),

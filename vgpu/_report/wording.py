@@ -33,13 +33,23 @@ def _by_how_much(verdict: Verdict) -> str:
     return f"{in_units(abs(verdict.spare))} {'to spare' if verdict.fits else 'short'}"
 
 
-def headline(verdict: Verdict) -> str:
-    card = verdict.card or "the recorded card"
+def outcome(verdict: Verdict) -> str:
     if verdict.fits is None:
-        return "No verdict: it needs more than the recorded card is known to have. Name one with --card."
-    amount = _by_how_much(verdict)
-    tight = " That is within the margin." if verdict.tight else ""
-    return f"{'Fits' if verdict.fits else 'Does not fit'} on {card}{amount and ': ' + amount}.{tight}"
+        return "no verdict"
+    return "tight" if verdict.tight else "fits" if verdict.fits else "does not fit"
+
+
+def headline(report: Report) -> str:
+    verdict = report.verdict
+    start, amount = f"{outcome(verdict).capitalize()} on {verdict.card or 'the recorded card'}", _by_how_much(verdict)
+    sentences = [f"{start}: {detail}." if (detail := verdict.reason or amount) else f"{start}."]
+    if verdict.tight:
+        sentences.append("That is within the margin of error, so it may not fit.")
+    if report.offloaded:
+        sentences.append(f"That is with {in_units(report.offloaded)} of weights offloaded to the CPU.")
+    if report.covered:
+        sentences.append(f"This covers {report.covered}.")
+    return " ".join(sentences)
 
 
 def figures(report: Report) -> Rows:
@@ -75,10 +85,13 @@ def lines(report: Report) -> Rows:
 
 
 def cards(report: Report) -> Rows:
-    return [
-        (str(card.card), "does not fit" if not card.fits else "tight" if card.tight else "fits", _by_how_much(card))
-        for card in report.cards
-    ]
+    """A reason for no verdict is too long for its row, which has its number."""
+    marks = {reason: f"see ({number})" for number, reason in enumerate(_reasons(report), start=1)}
+    return [(str(card.card), outcome(card), marks.get(card.reason or "", _by_how_much(card))) for card in report.cards]
+
+
+def _reasons(report: Report) -> list[str]:
+    return list(dict.fromkeys(card.reason for card in report.cards if card.reason))
 
 
 def notes(report: Report) -> list[str]:
@@ -86,4 +99,10 @@ def notes(report: Report) -> list[str]:
         f"A card is tight if it would not do with {in_units(report.margin.size)} less. That margin is an allowance for "
         f"what cannot be known here: {report.margin.covers}."
     )
-    return [*report.notes, margin]
+    reasons = [f"({number}) No verdict: {reason}." for number, reason in enumerate(_reasons(report), start=1)]
+    if report.ended and any(card.reason not in (None, report.verdict.reason) for card in report.cards):
+        reasons.append("For a card that has no verdict, run again with --card.")
+    spare = report.verdict.spare
+    if outcome(report.verdict) == "fits" and spare is not None and spare < report.margin.size:
+        reasons.append("Little is spare only because the allocator's cache grows to fill a card. It is not tight.")
+    return [*reasons, *report.notes, margin]

@@ -74,10 +74,6 @@ def watch_for_torch() -> None:
 if __name__ == "sitecustomize":
     watch_for_torch()
     sys.path[:] = [path for path in sys.path if os.path.abspath(path) != os.path.dirname(os.path.abspath(__file__))]
-    if _FIT_VARIABLE in os.environ and _find_elsewhere("vgpu", None):
-        from vgpu._fit import files
-
-        files.install()
     if _find_elsewhere(__name__, None):
         del sys.modules[__name__]
         __import__(__name__)

@@ -33,19 +33,24 @@ def parse(words: list[str]) -> argparse.Namespace:
         texts = _help(module.__doc__)
         command = commands.add_parser(name, help=texts["description"], **texts)
         module.add_arguments(command)
-        command.set_defaults(run=module.run)
+        command.set_defaults(run=module.run, fault_status=getattr(module, "FAULT_STATUS", 1))
     if not words:
         parser.exit(2, parser.format_help())
     return parser.parse_args(words)
 
 
 def main(argv: list[str] | None = None) -> int:
+    fault_status = 1
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv)
+        fault_status = arguments.fault_status  # for some commands, 1 is a verdict
         status: int = arguments.run(arguments)
     except BridgeError as error:
         print(f"vgpu: error: {error}", file=sys.stderr)
-        return 1
+        return fault_status
     except KeyboardInterrupt:
         return 130
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        return fault_status
     return status

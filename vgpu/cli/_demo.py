@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING
 
 from vgpu import VGPUDevice
 from vram import VirtualVRAM
+from vram._sizes import parse_typed_size
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -41,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _pool(ram: str) -> VirtualVRAM:
     try:
-        return VirtualVRAM("2GiB", ram=ram)
+        return VirtualVRAM("2GiB", ram=parse_typed_size(ram, "ram"))
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 

@@ -13,7 +13,8 @@ examples:
 exit status:
   0  it fits, or the file allows no verdict
   1  it does not fit
-  2  bad input
+  2  bad input, or the report could not be written
+  3  vgpu itself failed
 """
 
 import argparse
@@ -21,7 +22,10 @@ from pathlib import Path
 
 from vgpu._cards import find_card
 from vgpu._report import build, output, pickles
+from vgpu._report.report import NO_VERDICT
 from vram import _alloc_conf
+
+FAULT_STATUS = NO_VERDICT
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +55,8 @@ def run(arguments: argparse.Namespace) -> int:
         return output.refuse(f"--alloc-conf: {error}")
     if arguments.html and arguments.html.exists() and path.exists() and arguments.html.samefile(path):
         return output.refuse("--html would overwrite the snapshot. Give the page a name of its own.")
+    if complaint := output.objection(arguments.html):
+        return output.refuse(complaint)
     try:
         report = build.from_snapshot(
             pickles.load(path), path.name, device=arguments.device, card=card, settings=settings

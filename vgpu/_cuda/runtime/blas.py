@@ -28,15 +28,23 @@ def _is_unified() -> bool:
 
 
 @functools.cache
-def _default_size() -> int:
-    default = 32 << 20 if cards.profile.capability[0] >= 9 else (4096 * 2 + 16 * 8) * 1024
+def _configured_size() -> int | None:
     if (config := os.environ.get("CUBLAS_WORKSPACE_CONFIG")) is None:
-        return default
+        return None
     if pairs := re.findall(r":([0-9]+):([0-9]+)", config):
         return sum(int(kib) * 1024 * int(count) for kib, count in pairs)
-    message = f"Could not parse CUBLAS_WORKSPACE_CONFIG, using default workspace size of {default} bytes."
+    message = f"Could not parse CUBLAS_WORKSPACE_CONFIG, using default workspace size of {_cards_size()} bytes."
     warnings.warn(message, stacklevel=2)
-    return default
+    return None
+
+
+@cards.compared("workspace")
+def _cards_size() -> int:
+    return 32 << 20 if cards.profile.capability[0] >= 9 else (4096 * 2 + 16 * 8) * 1024
+
+
+def _default_size() -> int:
+    return _cards_size() if (size := _configured_size()) is None else size
 
 
 @functools.cache

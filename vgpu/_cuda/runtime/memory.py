@@ -58,7 +58,7 @@ def _shown(stats: Any) -> Any:
 def free_and_total(index: int) -> Any:
     if _bypasses_cache:
         ledger(index).empty_cache()
-    return _memory_info(index)
+    return _memory_info(index)[0], cards.profile.memory
 
 
 def _set_fraction(fraction: float, index: int) -> None:

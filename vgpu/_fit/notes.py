@@ -1,0 +1,59 @@
+"""What a reader of the forecast should bear in mind about how the script ran."""
+
+import re
+import traceback
+
+from vgpu._cuda import cards, compiler
+from vgpu._fit import labels, ranks, settling, shapes
+from vgpu._fit.steps import Steps
+
+# No value of a tensor causes these.
+_MISTAKES = (ImportError, NameError, OSError, SyntaxError, AttributeError, TypeError, NotImplementedError, MemoryError)
+
+
+def has_skipped() -> bool:
+    """The allocator's large pool starts at the size where skipping does."""
+    large = sum(ledger.stats()["allocation"]["large_pool"]["allocated"] for ledger in cards.ledgers)
+    workspaces = sum(kind == "workspaces" for found in labels.by_card.values() for _, _, kind in found)
+    return bool(large > workspaces)
+
+
+def could_come_from_values(error: BaseException | None) -> bool:
+    """Whether placeholders could have ended the script so. With no exception, it chose its own exit status."""
+    if isinstance(error, _MISTAKES):
+        return False
+    if not isinstance(error, RuntimeError) or type(error).__name__.endswith("LinAlgError"):
+        return True
+    is_scripts_check = any(
+        not re.search("/(torch|vgpu)/", place.filename) and (place.line or "").startswith("raise ")
+        for place in traceback.extract_tb(error.__traceback__)[-1:]
+    )
+    return is_scripts_check or bool(shapes.worst_cases or shapes.even_routings or shapes.computed)
+
+
+def of_run(steps: Steps, skipped: bool) -> list[str]:
+    notes = ["An optimizer never stepped, so its state is not counted."] if steps.lacks_state else []
+    if (leak := settling.leak(steps.usages)) > 0:
+        notes.append(f"Each of the last steps kept another {leak:,} bytes on the card.")
+    if shapes.worst_cases:
+        notes.append(
+            f"Some shapes depend on values that were skipped, so the worst case was taken for "
+            f"{', '.join(sorted(shapes.worst_cases))}. --compute gives the real ones."
+        )
+    if shapes.even_routings:
+        notes.append(
+            f"Masks over the picks of a topk were taken for those of {max(shapes.even_routings)} experts, and as a "
+            "likely worst case each got twice an even share. --compute gives the real shares."
+        )
+    if labels.without_gradients and skipped:
+        notes.append(
+            f"{len(labels.without_gradients)} of the optimizer's parameters never got a gradient. If a branch on "
+            "skipped values left them out, the real peak is higher: --compute tells."
+        )
+    if shapes.computed:
+        notes.append(f"These ops have no shape function, and ran on zeros: {', '.join(sorted(shapes.computed))}.")
+    if compiler.say_once.cache_info().currsize:
+        notes.append("torch.compile's graphs ran unfused. On a card, fusing usually lowers the peak.")
+    if ranks.made:
+        notes.append(f"This is one rank of {ranks.made[0]}. NCCL's own buffers are not counted.")
+    return notes

@@ -1,0 +1,56 @@
+"""Runs the script once, in a sandbox, and gathers what its processes reported. Never imports torch."""
+
+import io
+import os
+import pickle
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vgpu import _machine
+from vgpu._fit.job import Job
+from vgpu._machine import Machine
+from vgpu._report import report
+from vgpu._report.report import Report
+from vgpu._sandbox import Outcome, Sandbox
+from vram import _host
+
+
+class Result(NamedTuple):
+    outcome: Outcome
+    reports: list[Report]  # one for each card that a process used
+    unreported: int  # processes that had started CUDA, and were killed before they could report
+    joined_group: bool
+    may_need_values: bool
+
+
+class _ReportUnpickler(pickle.Unpickler):
+    """The script could write these files, and this process is outside the sandbox."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = vars(report).get(name)
+        if not isinstance(found, type) or not module == found.__module__ == report.__name__:
+            raise pickle.UnpicklingError(f"{module}.{name} is no part of a report")
+        return found
+
+
+def _as_first_rank(ranks: int, cards: int) -> dict[str, str]:
+    """What torchrun would set. Nothing listens at the address."""
+    numbers = {"RANK": 0, "LOCAL_RANK": 0, "GROUP_RANK": 0, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": cards}
+    return {name: str(value) for name, value in {**numbers, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500}.items()}
+
+
+def run(command: list[str], machine: Machine, job: Job, kept: list[str], stdout: int) -> Result:
+    """This process's environment must already give the cards to its children. Raises what `Sandbox.run` does."""
+    with Sandbox(Path(machine.spill_dir or _host.spill_folder(None)), kept) as sandbox:
+        job = job._replace(folder=str(sandbox.shared))
+        job.reports.mkdir()
+        environment = {
+            **os.environ,
+            **_machine.environment(machine._replace(unlimited=True, spill_dir=job.folder)),
+            **job.environment(),
+            **(_as_first_rank(job.ranks, machine.gpus) if job.ranks > 1 else {}),
+        }
+        outcome = sandbox.run(command, environment, stdout)
+        answers = [path.read_bytes() for path in job.reports.glob("[0-9]*")]
+        reports = [each for answer in answers if answer for each in _ReportUnpickler(io.BytesIO(answer)).load()]
+        return Result(outcome, reports, answers.count(b""), job.joined_group.exists(), job.may_need_values.exists())
