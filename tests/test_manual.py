@@ -47,7 +47,7 @@ STAND_IN = """
 
     def test_the_cards_are_on():
         assert any(hasattr(finder, "VGPU_MACHINE") for finder in sys.meta_path)
-        open(f"{os.getpid()}.ran", "w").close()
+        os.write(1, b"\\nran on the cards\\n")
 
     if __name__ == "__main__":
         test_the_cards_are_on()
@@ -58,13 +58,14 @@ STAND_IN = """
 # A command in the background fails unseen, so each one tells of its own failure.
 PRELUDE = """
     vgpu() { "$PYTHON" -m vgpu "$@" || echo "FAILED: vgpu $*"; }
-    pytest() { "$PYTHON" -m pytest -p pytest_vgpu "$@" || echo "FAILED: pytest $*"; }
+    pytest() { "$PYTHON" -m pytest -s -p pytest_vgpu "$@" || echo "FAILED: pytest $*"; }
 """
 
 
 def furnish(folder, script):
     """Stand-ins for the files that the lines name. Returns an environment that gives the launchers free ports."""
-    for name in {"test_gpu.py", *re.findall(r"\w+\.py\b", script)}:
+    (folder / "examples").symlink_to(ROOT / "examples")
+    for name in {"test_gpu.py", *re.findall(r" (\w+\.py)\b", script)}:
         write(folder / name, STAND_IN)
     for name in re.findall(r"\w+\.pickle\b", script):
         ledger = recording_ledger()
@@ -84,4 +85,7 @@ def test_command_lines_succeed(tmp_path, page):
         ["sh", "-ec", PRELUDE + script], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600
     )
     assert result.returncode == 0 and "FAILED: " not in result.stdout, result.stdout + result.stderr
-    assert len(list(tmp_path.glob("*.ran"))) >= len(re.findall(r"^pytest|\.py\b", script, re.MULTILINE))
+    stand_ins = re.findall(r"^(?!.*examples/)(?:pytest|.*\.py\b)", script, re.MULTILINE)
+    assert len(re.findall("^ran on the cards", result.stdout + result.stderr, re.MULTILINE)) >= len(stand_ins)
+    if page.name == "README.md":
+        assert all(text in result.stdout for text in ("step 30: loss 0.", "Fits on t4", "2 of 2 tests used a card"))

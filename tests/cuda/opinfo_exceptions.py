@@ -6,6 +6,9 @@ LISTED = {
     "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu": ".*",
     # For the infinity norm, the CPU's gradient is NaN and the card's is finite.
     "renorm": "complex64",
+    # A step of the gradient's formula overflows, and the CPU's reference is in complex64.
+    "logaddexp": "complex32",
+    "pow": "complex32",
 }
 
 UNLISTED = {
@@ -13,6 +16,7 @@ UNLISTED = {
     "broadcast_shapes": ".*",
     "nn.functional.silu.complex": ".*float.*",
     "bmm.triton_optimized": "complex.*",
+    "lu_unpack": "u?int.*|bool|b?float16",
     # Looking for a bool gradient would slow every dropout's backward.
     "native_dropout_backward": "bool",
 }

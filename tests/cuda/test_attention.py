@@ -198,11 +198,13 @@ def test_memory_is_linear_on_the_card_and_in_the_pool(dropout):
     assert pool.stats()["peak_resident"] - before[1] < scores / 4
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("dtype", "step"), [(torch.float32, 4), (torch.bfloat16, 1)])
 @pytest.mark.parametrize("overlapping", range(3))
-def test_rows_that_overlap(dtype, overlapping):
+def test_rows_that_overlap(dtype, step, overlapping):
     inputs = operands(dtype, queries=5, keys=5)
-    inputs[overlapping] = torch.randn(2, 4, 20, device="cuda", dtype=dtype, requires_grad=True).unfold(2, 16, 1)
+    inputs[overlapping] = (
+        torch.randn(2, 4, 16 + 4 * step, device="cuda", dtype=dtype).requires_grad_().unfold(2, 16, step)
+    )
     expected = attend(None, [tensor.contiguous() for tensor in inputs])
     tolerances = dict.fromkeys(("rtol", "atol"), 1e-4 if dtype == torch.float32 else 0.1)
     torch.testing.assert_close(attend(None, inputs), expected, **tolerances)

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
-from tests.cuda.test_opinfo import full_name, samples, some
+from tests.cuda.opinfo_checks import samples, some
+from tests.cuda.test_opinfo import full_name
 from tests.device.compare import tensors
 from vgpu._fit import shapes
 from vgpu.bridge._library import library

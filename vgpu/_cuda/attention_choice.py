@@ -1,6 +1,7 @@
 """Which fused attention kernel a card would pick, after torch's sdp_utils.cpp."""
 
 import functools
+import os
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,11 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from vgpu._cards import Card
 from vgpu._cuda import cards
 from vgpu._cuda.dtypes import HALVES, name_of
 
 _MATH, _FLASH, _EFFICIENT, _CUDNN = range(4)
 _DEFAULT_ORDER = [_FLASH, _EFFICIENT, _MATH, _CUDNN]
+_CUDNN_FIRST = [_CUDNN, _FLASH, _EFFICIENT, _MATH]
 
 _since_2_14 = torch.__version__ >= "2.14"
 
@@ -21,8 +24,26 @@ def _is_ampere_or_later() -> bool:
     return cards.profile.capability >= (8, 0)
 
 
-def _prefers_cudnn() -> bool:
-    return cards.profile.capability[0] in (9, 10)
+def _is_hopper_or_b200(card: Card) -> bool:
+    return card.capability[0] in (9, 10)
+
+
+@functools.cache
+def _is_cudnn_deprioritized() -> bool:
+    return os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") == "1"
+
+
+def _usual_order(card: Card) -> list[int]:
+    return _CUDNN_FIRST if _is_hopper_or_b200(card) and not _is_cudnn_deprioritized() else _DEFAULT_ORDER
+
+
+@functools.cache
+def _set_order_once() -> list[int]:
+    """As in torch, a process's first choice does so even inside `sdpa_kernel`, which later puts the old one back."""
+    order = _usual_order(cards.machine.profile)
+    if order != _DEFAULT_ORDER:
+        torch._C._set_sdp_priority_order(order)
+    return order
 
 
 class _Operands(NamedTuple):
@@ -75,6 +96,10 @@ def _shared(p: _Operands, dtypes: tuple[torch.dtype, ...], groups_heads: bool, a
     return None
 
 
+def _needs_gradients(p: _Operands) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in p[:3])
+
+
 def _too_old(name: str) -> str:
     return (
         f"{name} only supports gpu architectures in the range [sm80, sm121]. Attempting to run on a sm "
@@ -97,7 +122,7 @@ def _against_flash(p: _Operands) -> str | None:
     is_too_wide = cards.profile.capability in ((8, 6), (8, 9), (12, 0)) and (
         192 < width <= 224 or (width > 224 and p.dropout)
     )
-    if is_too_wide and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in p[:3]):
+    if is_too_wide and _needs_gradients(p):
         return "Flash attention currently doesn't support training with head_dim above 192 on this architecture."
     if p.is_causal and not p.query.is_nested and p.query.shape[2] != p.key.shape[2]:
         return "Flash attention does not support the is_causal flag when seqlen_q != seqlen_k."
@@ -140,9 +165,15 @@ def _against_cudnn(p: _Operands) -> str | None:
         return "cuDNN SDPA is not deterministic."
     if _since_2_14 and p.dropout * 16 % 1:
         return "cuDNN dropout probability resolution is limited to 1/16."
-    limit = 256 if _prefers_cudnn() else 128
-    if any(width > limit or width % 8 for width in (p.query.shape[3], p.key.shape[3], p.value.shape[3])):
+    widths, limit = (p.query.shape[3], p.value.shape[3]), 256 if _is_hopper_or_b200(cards.profile) else 128
+    if any(width > limit or width % 8 for width in (*widths, p.key.shape[3])):
         return f"head_dim should be no more than {limit} and a multiple of 8"
+    if _since_2_14 and max(widths) > 128 and widths not in ((192, 128), (256, 256)) and _needs_gradients(p):
+        return "cuDNN SDPA on SM 9.0/10.x does not support backward with these head dimensions."
+    if _since_2_14 and max(p.query.shape[:2]) > 65535:
+        return "cuDNN SDPA does not support batch size or num_heads greater than 65535."
+    if _since_2_14 and p.query.shape[2] == 1 and cards.profile.capability[0] == 10:
+        return "cuDNN SDPA decode is disabled on SM 10.0 for cuDNN versions 9.19-9.25.0 (except 9.24.1)"
     if p.key.shape[2] == 1:
         return "cudnn SDPA does not support key/value sequence length 1."
     if p.dropout and p.query.shape[2] == 1:
@@ -159,7 +190,6 @@ _KERNELS = {
 }
 
 
-@cards.compared("attention")
 def choose(
     query: Tensor,
     key: Tensor,
@@ -172,9 +202,14 @@ def choose(
     enable_gqa: bool = False,
 ) -> int:
     operands = _Operands(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
+    return _choose(operands, _set_order_once())
+
+
+@cards.compared("attention")
+def _choose(operands: _Operands, usual_here: list[int]) -> int:
     order = torch._C._get_sdp_priority_order()
-    if _prefers_cudnn() and order[:4] == _DEFAULT_ORDER:
-        order = [_CUDNN, *order]
+    if order[:4] == usual_here:  # the same, unless `vgpu fit` is asking about another card
+        order = _usual_order(cards.profile)
     for backend in order:
         if backend == _MATH and torch._C._get_math_sdp_enabled():
             return backend

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from vgpu._backend.routes import schema_of
-from vgpu._cuda import kernels, rules, scratch
+from vgpu._cuda import kernels, rules, temporaries
 from vgpu._cuda.call import Call
 
-LISTENERS: dict[str, Callable[[Call], list[int] | None]] = {"check": rules.check, "size_scratch": scratch.sizes}
+LISTENERS: dict[str, Callable[[Call], list[int] | None]] = {"check": rules.check, "size_scratch": temporaries.of}
 
 _library = torch.library.Library("_vgpu", "IMPL")
 

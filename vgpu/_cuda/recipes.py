@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 
 from vgpu._backend import routes
-from vgpu._cuda import kernels, native_code, native_functions, rules, scratch, widening
+from vgpu._cuda import kernels, native_code, native_functions, rules, temporaries, widening
 from vgpu._cuda.dtypes import NUMBERS
 from vgpu._cuda.rules import availability
 from vgpu.bridge._recipe import Recipe, Route, When
@@ -63,8 +63,8 @@ def _amend(op: str, recipe: Recipe) -> None:
     name = op.partition(".")[0]
     if name.startswith("_foreach_") and "copy" not in name:
         recipe.checked_when |= When.MIXED_DEVICES
-    if name in scratch.TABLE:
-        recipe.scratch = scratch.TABLE[name].when
+    if name in temporaries.TABLE:
+        recipe.scratch = temporaries.TABLE[name].when
     name = name.removesuffix("_")
     if recipe.route != Route.HOST:
         return

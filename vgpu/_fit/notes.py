@@ -33,7 +33,7 @@ def could_come_from_values(error: BaseException | None) -> bool:
 
 def of_run(steps: Steps, skipped: bool) -> list[str]:
     notes = ["An optimizer never stepped, so its state is not counted."] if steps.lacks_state else []
-    if (leak := settling.leak(steps.usages)) > 0:
+    if (leak := settling.leak(steps.usages)) > 0 and not settling.doubt_about_steps(steps.usages):
         notes.append(f"Each of the last steps kept another {leak:,} bytes on the card.")
     if shapes.worst_cases:
         notes.append(

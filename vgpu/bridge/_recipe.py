@@ -18,6 +18,7 @@ class When(enum.IntFlag):
     SYNC_DEBUGGING = 4
     MIXED_FLOATS = 8
     MIXED_DEVICES = 16  # which always holds for the host route
+    LARGE = 32  # an operand has more elements than an int32 can count
 
 
 class Scratch(enum.IntEnum):

@@ -2,15 +2,16 @@
 
 from vgpu._cuda import cards
 from vgpu._cuda.call import Call
-from vgpu._cuda.rules import arguments, availability, determinism, dtypes, placement, syncs
+from vgpu._cuda.rules import arguments, attention, availability, determinism, dtypes, limits, placement, products, syncs
 from vgpu._cuda.rules.table import RULES
 
-__all__ = ["RULES", "arguments", "check", "determinism", "dtypes", "syncs"]
+__all__ = ["RULES", "arguments", "attention", "check", "determinism", "dtypes", "products", "syncs"]
 
 
 @cards.compared("refusal")
 def check(call: Call) -> None:
     availability.check(call)
     placement.check(call)
+    limits.check_elementwise(call)
     for rule in RULES.get(call.name, ()):
         rule.check(call)

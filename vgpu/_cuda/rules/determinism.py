@@ -1,7 +1,9 @@
-"""Ops that have no deterministic CUDA kernel, after the list in `torch.use_deterministic_algorithms`."""
+"""Ops that have no deterministic CUDA kernel, after the alerts that torch's CUDA wheel calls."""
 
+import warnings
 from collections.abc import Callable
 
+import torch
 from torch._prims_common import alert_not_deterministic
 
 from vgpu._cuda.call import Call
@@ -14,6 +16,7 @@ _ALWAYS = {
     "_adaptive_avg_pool2d_backward": "adaptive_avg_pool2d_backward_cuda",
     "_adaptive_avg_pool3d_backward": "adaptive_avg_pool3d_backward_cuda",
     "adaptive_avg_pool3d_backward": "adaptive_avg_pool3d_backward_out_cuda",
+    "max_pool3d_with_indices_backward": "max_pool3d_with_indices_backward_cuda",
     "adaptive_max_pool2d_backward": "adaptive_max_pool2d_backward_cuda",
     "fractional_max_pool2d_backward": "fractional_max_pool2d_backward_cuda",
     "fractional_max_pool3d_backward": "fractional_max_pool3d_backward_cuda",
@@ -57,3 +60,26 @@ def _check(call: Call) -> None:
         alert_not_deterministic(_ALWAYS[call.name])
     elif _SOMETIMES[call.name][1](call):
         alert_not_deterministic(_SOMETIMES[call.name][0])
+
+
+_ATTENTION = {
+    "_scaled_dot_product_flash_attention_backward": "Flash Attention",
+    "_flash_attention_backward": "Flash Attention",
+    "_scaled_dot_product_efficient_attention_backward": "Memory Efficient attention",
+    "_efficient_attention_backward": "Memory Efficient attention",
+    "_scaled_dot_product_cudnn_attention_backward": "cuDNN Attention",
+}
+_warned: set[str] = set()
+
+
+@rule(*_ATTENTION, when=When.DETERMINISTIC)
+def _attention(call: Call) -> None:
+    """These have a deterministic way, which `warn_only` does not choose."""
+    kernel = _ATTENTION[call.name]
+    if torch.get_deterministic_debug_mode() == 1 and (kernel not in _warned or torch.is_warn_always_enabled()):
+        _warned.add(kernel)
+        warnings.warn(
+            f"{kernel} defaults to a non-deterministic algorithm. To explicitly enable determinism call "
+            "torch.use_deterministic_algorithms(True, warn_only=False).",
+            stacklevel=2,
+        )

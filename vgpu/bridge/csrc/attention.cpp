@@ -28,14 +28,18 @@ bool add_operand(const at::Tensor& tensor, Question& question) {
 void add_settings(Question& question) {
   at::Context& context = at::globalContext();
   question.append({context.userEnabledFlashSDP(), context.userEnabledMemEfficientSDP(), context.userEnabledMathSDP(),
-                   context.userEnabledCuDNNSDP(), context.deterministicAlgorithms(),
-                   context.deterministicAlgorithmsWarnOnly(), at::GradMode::is_enabled()});
+                   context.userEnabledCuDNNSDP(), context.userEnabledOverrideableSDP(),
+                   context.deterministicAlgorithms(), context.deterministicAlgorithmsWarnOnly(),
+                   at::GradMode::is_enabled()});
   for (const at::SDPBackend backend : context.sDPPriorityOrder()) question.push_back(int64_t(backend));
 }
 
-bool is_plain_operand(const at::Tensor& tensor) {
-  return tensor.scalar_type() == c10::kFloat && tensor.dim() == 4 && tensor.numel() > 0 && tensor.stride(3) == 1 &&
-         std::ranges::count(tensor.strides(), 1) == 1;
+// No card refuses rows that start at multiples of 16 bytes, or this many heads.
+bool is_plain_operand(const at::Tensor& tensor, c10::Device device) {
+  return tensor.defined() && tensor.device() == device && tensor.scalar_type() == c10::kFloat && tensor.dim() == 4 &&
+         tensor.numel() > 0 && tensor.stride(3) == 1 &&
+         (tensor.stride(0) | tensor.stride(1) | tensor.stride(2) | tensor.storage_offset()) % 4 == 0 &&
+         tensor.size(1) <= 65535;
 }
 
 }  // namespace
@@ -54,25 +58,35 @@ int64_t choose_card_attention(const at::Tensor& query, const at::Tensor& key, co
   if (is_whole && question == last_question) return last_answer;
 
   torch::jit::Stack stack{query, key, value, mask, dropout, is_causal, scale, grouped};
+  const auto order = at::globalContext().sDPPriorityOrder();  // which a process's first choice may change
   op.redispatchBoxed(kStandInKeys, &stack);
-  if (is_whole) last_question = question, last_answer = stack.back().toInt();
+  if (is_whole && order == at::globalContext().sDPPriorityOrder())
+    last_question = question, last_answer = stack.back().toInt();
   return stack.back().toInt();
 }
 
-bool attend_plainly(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+bool is_plain_attention(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
   static const auto efficient =
       c10::Dispatcher::singleton().findSchemaOrThrow("aten::_scaled_dot_product_efficient_attention", "");
   if (op != efficient) return false;
-  const at::Tensor &query = stack[0].toTensor(), &key = stack[1].toTensor(), &value = stack[2].toTensor();
-  const auto bias = stack[3].toOptional<at::Tensor>();
-  const bool for_backward = stack[4].toBool(), drops = stack[5].toDouble() != 0, is_causal = stack[6].toBool();
-  if (for_backward || drops || !is_plain_operand(query) || !is_plain_operand(key) || !is_plain_operand(value) ||
-      (bias && (!bias->defined() || bias->scalar_type() != c10::kFloat)))
-    return false;
+  const at::Tensor &query = arguments[0].toTensor(), &key = arguments[1].toTensor(), &value = arguments[2].toTensor();
+  const bool for_backward = arguments[4].toBool(), drops = arguments[5].toDouble() != 0;
+  const auto is_plain = [&](const at::Tensor& tensor) { return is_plain_operand(tensor, query.device()); };
+  if (for_backward || drops || !query.defined() || !is_plain(query) || !is_plain(key) || !is_plain(value)) return false;
   const auto [batches, heads, width] = std::tuple(query.size(0), query.size(1), query.size(3));
   if (key.sizes() != value.sizes() || key.size(0) != batches || heads % key.size(1) || key.size(3) != width)
     return false;
+  if (arguments[3].isNone()) return true;
+  const at::Tensor& bias = arguments[3].toTensor();
+  return is_plain(bias) && bias.sizes().equals({batches, heads, query.size(2), key.size(2)});
+}
 
+bool attend_plainly(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  if (!is_plain_attention(op, stack)) return false;
+  const at::Tensor &query = stack[0].toTensor(), &key = stack[1].toTensor(), &value = stack[2].toTensor();
+  const auto bias = stack[3].toOptional<at::Tensor>();
+  const bool is_causal = stack[6].toBool();
+  const int64_t batches = query.size(0), heads = query.size(1);
   at::Tensor output = std::get<0>(at::cpu::_scaled_dot_product_flash_attention_for_cpu(
       query, key, value, 0, is_causal, bias, stack[7].toOptional<double>()));
   if (const at::Tensor rows = output.transpose(1, 2); !rows.is_contiguous()) output = rows.contiguous().transpose(1, 2);

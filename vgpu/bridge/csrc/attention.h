@@ -11,7 +11,10 @@ int64_t choose_card_attention(const at::Tensor& query, const at::Tensor& key, co
                               const std::optional<at::Tensor>& mask, double dropout, bool is_causal,
                               std::optional<double> scale, bool grouped);
 
-// Does what vgpu/_cuda/kernels/attention_ops.py would, if this is float32 inference. The stack holds CPU aliases.
+// Whether this is float32 inference that every card accepts, so that CUDA's rules need not see it.
+bool is_plain_attention(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
+
+// Does what vgpu/_cuda/kernels/attention_ops.py would, if the call is a plain one. The stack holds CPU aliases.
 bool attend_plainly(const c10::OperatorHandle& op, torch::jit::Stack& stack);
 
 }  // namespace vgpu

@@ -70,7 +70,7 @@ Method follow_rules(const c10::OperatorHandle& op, const Plan& plan, const OpSco
   if (!is_cuda()) return Method::planned;
   Survey survey(plan, scope.state().device);
   for (size_t i = 0; i < arguments.size(); ++i) survey.add(arguments[i], i);
-  if (C10_UNLIKELY(survey.needs_check())) survey.check(op, arguments);
+  if (C10_UNLIKELY(survey.needs_check()) && !is_plain_attention(op, arguments)) survey.check(op, arguments);
   return survey.method();
 }
 
@@ -134,7 +134,8 @@ void run_on_host(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) 
     run_sparingly(op, plan, stack, [&](bool may_give_up) { compute(op, plan, scope, method, stack, may_give_up); });
   }
   if (plan.recipe.uses_blas) book_blas_workspace(scope.state().device);
-  if (!for_scratch.empty()) book_scratch(op, for_scratch, scope.state().device);
+  if (!for_scratch.empty())
+    book_scratch(op, for_scratch, scope.state().device, torch::jit::last(stack, op.schema().returns().size()));
 }
 
 void run_on_device(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {

@@ -14,7 +14,7 @@ enum class Route : int32_t {
   host_by_entry,  // the host route once for each entry of its tensor lists, so that they are not all pinned at once
 };
 
-enum Condition : uint32_t { kAlways = 1, kDeterministic = 2, kSyncDebugging = 4, kMixedFloats = 8 };
+enum Condition : uint32_t { kAlways = 1, kDeterministic = 2, kSyncDebugging = 4, kMixedFloats = 8, kLarge = 32 };
 
 // When a card's kernel may take memory besides its results.
 enum class Scratch : int32_t { never, always, unless_dense, unless_contiguous };

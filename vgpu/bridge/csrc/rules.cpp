@@ -27,7 +27,7 @@ void Survey::add_foreign(const at::Tensor& tensor, size_t position) {
 bool Survey::condition_holds() const {
   constexpr uint64_t kFloats = bit(c10::kHalf) | bit(c10::kBFloat16) | bit(c10::kFloat) | bit(c10::kDouble);
   const uint32_t when = plan_.recipe.checked_when;
-  return (when & kAlways) || ((when & kDeterministic) && at::globalContext().deterministicAlgorithms()) ||
+  return (when & kAlways) || large_ || ((when & kDeterministic) && at::globalContext().deterministicAlgorithms()) ||
          ((when & kSyncDebugging) && sync_debugging) || ((when & kMixedFloats) && std::popcount(dtypes_ & kFloats) > 1);
 }
 

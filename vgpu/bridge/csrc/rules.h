@@ -25,12 +25,15 @@ class Survey {
     if (impl.is_wrapped_number()) return;
     dtypes_ |= bit(impl.dtype().toScalarType());
     if (C10_UNLIKELY(impl.device() != device_)) add_foreign(tensor, position);
+    many_dims_ |= impl.dim() > kMostDims;
+    if (C10_UNLIKELY(plan_.recipe.checked_when & kLarge)) large_ |= impl.numel() > INT32_MAX;
   }
   void add(const c10::Scalar&, size_t) {}
   void add(const c10::IValue& argument, size_t position);
 
   bool needs_check() const {
-    return misplaced_ || (scalars_ && scalars_ != plan_.allowed_scalars->load(std::memory_order_relaxed)) ||
+    return misplaced_ || many_dims_ ||
+           (scalars_ && scalars_ != plan_.allowed_scalars->load(std::memory_order_relaxed)) ||
            (dtypes_ & plan_.recipe.checked_dtypes) || (plan_.recipe.checked_when && condition_holds());
   }
   // Raises if a card would.
@@ -41,6 +44,8 @@ class Survey {
   }
 
  private:
+  static constexpr int64_t kMostDims = 25;  // CUDA's kernels hold sizes and strides in arrays of this length
+
   void add_foreign(const at::Tensor& tensor, size_t position);
   bool condition_holds() const;
 
@@ -49,6 +54,8 @@ class Survey {
   uint64_t dtypes_ = 0;
   uint64_t scalars_ = 0;  // the positions of 0-dim CPU inputs
   bool misplaced_ = false;
+  bool many_dims_ = false;
+  bool large_ = false;
 };
 
 }  // namespace vgpu

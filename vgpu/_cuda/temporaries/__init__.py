@@ -1,0 +1,20 @@
+"""The memory that CUDA's kernels take from the caching allocator besides their results, where it can be known.
+
+Recordings from real cards confirm the reductions' and a small indexing backward's. The rest are from torch's source.
+"""
+
+from vgpu._cuda import cards
+from vgpu._cuda.call import Call
+from vgpu._cuda.temporaries import attention, copies, indexing, reductions  # noqa: F401 (each adds to the table)
+from vgpu._cuda.temporaries.table import TABLE, Temporary
+
+__all__ = ["TABLE", "of"]
+
+
+@cards.compared("temporaries")
+def of(call: Call) -> list[int]:
+    """The fields of each. The bridge remembers the answer, so it must follow from shapes, strides, dtypes, devices,
+    plain arguments and the deterministic mode alone.
+    """
+    blocks = (Temporary(each) if isinstance(each, int) else each for each in TABLE[call.name].sizes(call))
+    return [field for block in blocks if block.nbytes for field in block]
