@@ -35,10 +35,12 @@ def test_the_readmes_forecast():
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_examples_print_what_their_comments_say(tmp_path, page):
-    source = "\n".join(blocks(page, "python"))
-    result = subprocess.run([sys.executable, "-c", source], cwd=tmp_path, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.splitlines() == re.findall(r"print\(.*\)  # (.*)", source)
+    """A page's blocks are one program, but for one that turns the cards on: that must come before torch."""
+    programs = "".join("\0" * ("as_cuda(" in block) + block for block in blocks(page, "python")).split("\0")
+    for source in filter(None, programs):
+        result = subprocess.run([sys.executable, "-c", source], cwd=tmp_path, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        assert result.stdout.splitlines() == re.findall(r"print\(.*\)  # (.*)", source)
 
 
 # Importing torch takes seconds, so only a forecast does it. Other tests show what the hook leads to.
@@ -54,6 +56,8 @@ STAND_IN = """
         if "VGPU_FIT" in os.environ:
             import torch
             torch.ones(1, device="cuda")
+            if "WORLD_SIZE" in os.environ:
+                torch.distributed.init_process_group()
 """
 # A command in the background fails unseen, so each one tells of its own failure.
 PRELUDE = """

@@ -66,6 +66,8 @@ class Redirect:
         """A file that is open for reading is the real one, and Landlock would let its mode change."""
         if operand.use is Use.CHANGE and operand.descriptor is not None:
             link = _link_to_start(thread, operand)
+            if not os.path.lexists(link):
+                raise OSError(errno.EBADF, "")
             actual = os.readlink(link)
             is_real = actual.startswith("/") and not self._shadow.holds(actual) and os.stat(link).st_nlink
             if is_real and not self._shadow.find(actual, False, thread.number).is_passed:
