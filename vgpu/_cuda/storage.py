@@ -35,8 +35,9 @@ def _allow_legacy_types() -> None:
         if legacy.is_cuda:
             fields = b"".join(bytes(ctypes.c_void_p(id(part))) for part in (legacy.dtype, legacy.layout)) + b"\1"
             # The fields follow the type object, which is smaller than a heap type.
-            offset = ctypes.string_at(id(legacy), type.__basicsize__ // 2 + 64).index(fields) + len(fields) - 1
-            ctypes.c_bool.from_address(id(legacy) + offset).value = False
+            places = range(id(legacy), id(legacy) + type.__basicsize__, ctypes.sizeof(ctypes.c_void_p))
+            place = next(place for place in places if ctypes.string_at(place, len(fields)) == fields)
+            ctypes.c_bool.from_address(place + len(fields) - 1).value = False
     metaclass: Any = type(torch.FloatTensor)
     (attributes,) = gc.get_referents(vars(metaclass))
     attributes["is_cuda"] = property(lambda legacy: legacy.__module__.startswith("torch.cuda"))
