@@ -7,14 +7,14 @@ from setuptools import Extension, setup
 
 extensions = [
     Extension(
-        f"vram.{source.stem}",
+        ".".join(source.with_suffix("").parts),
         [source.as_posix()],
         include_dirs=["vram"],
         depends=["vram/vram.h"],
         define_macros=[("_GNU_SOURCE", "1")],
         extra_compile_args=["-O3", "-g0"],
     )
-    for source in sorted(Path("vram").glob("*.pyx"))
+    for source in sorted(Path("vram").rglob("*.pyx"))
 ]
 
 setup(

@@ -5,8 +5,8 @@ import os
 from typing import NamedTuple
 
 from vgpu._cards import DEFAULT_CARD, Card, find_card
-from vram import _host
-from vram._sizes import parse_size, parse_typed_size
+from vram._base import _host
+from vram._base._sizes import parse_size, parse_typed_size
 
 VARIABLE = "VGPU_MACHINE"
 MAX_GPUS = 16  # kMaxDevices in the bridge

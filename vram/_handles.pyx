@@ -5,11 +5,12 @@ import operator
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
 
-from vram cimport _pool, _registry, _table
-from vram._api cimport VRAM_READ, VRAM_SHARED, VRAM_VERIFY_LATER, VRAM_WRITE, vram_api, vram_error, vram_stats
-from vram._errors cimport as_exception
+from vram cimport _c_api
+from vram._pool cimport _pool, _registry
+from vram._base._api cimport VRAM_READ, VRAM_SHARED, VRAM_VERIFY_LATER, VRAM_WRITE, vram_api, vram_error, vram_stats
+from vram._base._errors cimport as_exception
 
-cdef vram_api* api = _table.api()
+cdef vram_api* api = _c_api.api()
 
 API_ADDRESS = <size_t>api
 

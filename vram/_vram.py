@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 from typing import Any, NoReturn
 
-from vram import _host
+from vram._base import _host
+from vram._base._sizes import parse_size
 from vram._handles import Block, PoolHandle
-from vram._sizes import parse_size
 from vram._storage import TensorStorage
 
 _PUBLIC_STATS = (

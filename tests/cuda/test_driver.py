@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from tests.helpers import python, write
-from vram import _libcuda
+from vram._driver import _libcuda
 
 NATIVE = Path(__file__).with_name("native")
 

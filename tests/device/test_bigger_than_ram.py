@@ -7,8 +7,9 @@ from torch import nn
 from tests.device.compare import assert_identical
 from tests.helpers import MiB, python
 from vgpu import VGPUDevice
-from vram import VirtualVRAM, _host
-from vram._invariants import check
+from vram import VirtualVRAM
+from vram._base import _host
+from vram._checks._pool_invariants import check
 
 
 def train(device, steps, optimizer=torch.optim.AdamW, **options):
@@ -45,7 +46,7 @@ def test_a_full_disk_raises_and_work_goes_on(tmp_path):
     python(f"""
         import resource, pytest
         from tests.device.test_bigger_than_ram import *
-        from vram import _host
+        from vram._base import _host
         _host.default_ram = lambda: 32 * MiB
         vgpu = VGPUDevice(VirtualVRAM(ram="16MiB", spill_dir={str(tmp_path)!r}))
         tensors = [vgpu.full((MiB,), float(value)) for value in range(8)]

@@ -11,7 +11,7 @@ import torch
 from tests.helpers import MiB, python, spill_files
 from vgpu import VGPUDevice
 from vram import VirtualVRAM
-from vram._invariants import check
+from vram._checks._pool_invariants import check
 
 
 def zero_some_sectors(file):

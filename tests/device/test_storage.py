@@ -11,7 +11,7 @@ from tests.device.compare import assert_identical
 from tests.helpers import MiB
 from vgpu import VGPUDevice
 from vram import VirtualVRAM
-from vram._invariants import check
+from vram._checks._pool_invariants import check
 
 pytestmark = pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
 

@@ -1,5 +1,5 @@
 from tests.helpers import GiB
-from vram._ledger_handles import Ledger
+from vram._ledger._ledger_handles import Ledger
 
 
 def card(settings="", total=GiB, **options):

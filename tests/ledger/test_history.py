@@ -5,7 +5,7 @@ import pytest
 
 from tests.helpers import MiB, python
 from tests.ledger.books import cache, card
-from vram._ledger_handles import snapshot
+from vram._ledger._ledger_handles import snapshot
 
 
 def events(ledger):

@@ -4,9 +4,9 @@ from tests.helpers import GiB, MiB
 from tests.ledger import recordings
 from tests.ledger.books import stat
 from tests.ledger.recordings import each_recording
-from vram import _ledger_replay
-from vram._ledger_handles import Ledger, snapshot
-from vram._ledger_invariants import check
+from vram._checks._ledger_invariants import check
+from vram._ledger import _ledger_replay
+from vram._ledger._ledger_handles import Ledger, snapshot
 
 
 def follow(name, *, with_driver_addresses):

@@ -5,7 +5,7 @@ import pytest
 from tests.helpers import GiB, KiB, MiB
 from tests.ledger.books import allocated, cache, card, reserved, stat
 from vram import OutOfMemoryError
-from vram._ledger_handles import Ledger, snapshot
+from vram._ledger._ledger_handles import Ledger, snapshot
 
 EXPANDABLE = "expandable_segments:True"
 

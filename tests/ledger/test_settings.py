@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.helpers import MiB, python
-from vram._alloc_conf import DEFAULTS, from_environment, parse
+from vram._ledger._alloc_conf import DEFAULTS, from_environment, parse
 
 COMMON = [
     "",

@@ -8,10 +8,10 @@ import pytest
 
 from tests.helpers import MiB
 from tests.ledger.books import allocated, card, reserved
-from tests.ledger.table import Error, api
+from tests.ledger.c_api import Error, api
 from vram import OutOfMemoryError
-from vram._ledger_handles import snapshot
-from vram._ledger_invariants import check
+from vram._checks._ledger_invariants import check
+from vram._ledger._ledger_handles import snapshot
 
 SETTINGS = [
     "expandable_segments:False",

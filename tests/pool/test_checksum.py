@@ -1,6 +1,6 @@
 import random
 
-from vram import _checksum
+from vram._base import _checksum
 
 
 def test_any_changed_bit_and_any_moved_sector_change_it():

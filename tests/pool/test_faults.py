@@ -29,7 +29,7 @@ def test_nothing_is_lost_and_work_goes_on(faulty_io, fault, action, message):
     script = f"""
         import contextlib
         from tests.pool.test_pager import *
-        from vram._invariants import check
+        from vram._checks._pool_invariants import check
         vram, set_fault = VirtualVRAM(ram="32MiB"), ctypes.CDLL({faulty_io!r}).set_fault
         blocks = filled(vram, 24)
         set_fault({fault})

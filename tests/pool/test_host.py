@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import GiB, MiB, python
-from vram import VirtualVRAM, _host
+from vram import VirtualVRAM
+from vram._base import _host
 
 needs_tmpfs = pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs /dev/shm, a tmpfs")
 

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from tests.helpers import ROOT, MiB, bytes_from_disk, drop_page_cache, process_memory, python, spill_files
-from vram import VirtualVRAM, _host
+from vram import VirtualVRAM
+from vram._base import _host
 
 
 def filled(vram, count, nbytes=4 * MiB):

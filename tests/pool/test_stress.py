@@ -14,7 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from tests.helpers import KiB, MiB, spill_files
 from vram import OutOfMemoryError, VirtualVRAM
-from vram._invariants import check
+from vram._checks._pool_invariants import check
 
 CAPACITY, FRAME = 4 * MiB, 64 * KiB
 SIZES = st.integers(0, 2 * KiB) | st.integers(0, 600 * KiB) | st.integers(1, 8).map(lambda n: n * FRAME // 2)
@@ -30,7 +30,7 @@ def rounded(nbytes):
 class PoolMachine(RuleBasedStateMachine):
     @initialize(ram=st.sampled_from([1, FRAME, 3 * FRAME, 8 * FRAME, 15 * FRAME]), spare=st.sampled_from([1, CAPACITY]))
     def create(self, ram, spare):
-        with mock.patch("vram._host.default_ram", return_value=spare):  # past it, pins are served from the file
+        with mock.patch("vram._base._host.default_ram", return_value=spare):  # past it, pins are served from the file
             self.vram = VirtualVRAM(CAPACITY, ram=ram)
         self.blocks = []  # each with the bytes that it should hold, and which of them were ever written
         self.views = []

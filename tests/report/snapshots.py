@@ -7,7 +7,7 @@ from types import FunctionType
 from tests.helpers import GiB, MiB
 from vgpu.cli import main
 from vram import OutOfMemoryError
-from vram._ledger_handles import Ledger, snapshot
+from vram._ledger._ledger_handles import Ledger, snapshot
 
 TORCH = "/env/site-packages/torch"
 

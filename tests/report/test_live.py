@@ -8,7 +8,7 @@ from tests.report.snapshots import recording_ledger, train
 from vgpu._cards import CARDS
 from vgpu._report import page, text
 from vgpu._report.build import from_ledger
-from vram._ledger_handles import Ledger
+from vram._ledger._ledger_handles import Ledger
 
 T4 = CARDS["t4"]
 

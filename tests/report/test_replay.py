@@ -9,7 +9,7 @@ from tests.ledger.recordings import each_recording
 from tests.report.snapshots import as_torch_writes, book_at, fragment_until_it_fails, recording_ledger, train
 from vgpu._cards import CARDS
 from vram import OutOfMemoryError
-from vram._ledger_handles import Ledger
+from vram._ledger._ledger_handles import Ledger
 
 EXPANDABLE = "expandable_segments:True"
 

@@ -10,7 +10,7 @@ import torch
 from vgpu import _machine
 from vgpu.bridge._library import library
 from vram import VirtualVRAM
-from vram._ledger_handles import Ledger
+from vram._ledger._ledger_handles import Ledger
 
 machine = _machine.inherited()
 profile = machine.profile  # read it anew for each decision, so that `vgpu fit` sees what depends on the card

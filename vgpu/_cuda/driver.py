@@ -1,6 +1,6 @@
 """Turns a native library's call to the CUDA driver into an exception that names the library.
 
-vram/libcuda notices the call and gives the library CUDA's error for a machine with no card, which the library may
+vram/_driver notices the call and gives the library CUDA's error for a machine with no card, which the library may
 well ignore. This module decides whose call it was and whether it matters.
 """
 
@@ -15,7 +15,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from vgpu.bridge._build import find_or_build, find_torch
-from vram import _libcuda
+from vram._driver import _libcuda
 
 # These only ask whether there is a card, or start or end its use. cudaFree(0) is the customary way to start.
 _PROBES = """

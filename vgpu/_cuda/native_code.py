@@ -11,7 +11,7 @@ import torch
 
 from vgpu._cuda.driver import mentions
 from vgpu._cuda.runtime import unsupported
-from vram import _libcuda
+from vram._driver import _libcuda
 
 _PREFIXES = ("", "Sparse", "SparseCsr", "NestedTensor", "Quantized")
 

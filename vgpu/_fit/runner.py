@@ -12,7 +12,7 @@ from vgpu._machine import Machine
 from vgpu._report import report
 from vgpu._report.report import Report
 from vgpu._sandbox import Outcome, Sandbox
-from vram import _host
+from vram._base import _host
 
 
 class Result(NamedTuple):

@@ -24,7 +24,7 @@ from vgpu._fit.settling import Usage
 from vgpu._fit.steps import Steps
 from vgpu._report.report import Report
 from vgpu.bridge._library import library
-from vram import _ledger_handles
+from vram._ledger import _ledger_handles
 
 _MOST_EVENTS = 2_000_000
 _OUT_OF_EVENTS = signal.SIGRTMIN + 7

@@ -12,9 +12,9 @@ from vgpu._report.report import DEFAULT_MARGIN, FailedRequest, Margin, Report, V
 from vgpu._report.run import Failure, Run
 from vgpu._report.verdicts import Difference
 from vgpu._report.wording import in_units
-from vram import _ledger_handles, _ledger_replay
-from vram._alloc_conf import Settings
-from vram._ledger_handles import Ledger
+from vram._ledger import _ledger_handles, _ledger_replay
+from vram._ledger._alloc_conf import Settings
+from vram._ledger._ledger_handles import Ledger
 
 Labels = Iterable[tuple[int, int, str]]
 

@@ -7,8 +7,8 @@ from vgpu._report.recording import GAPS, Action, Allocation, Recording
 from vgpu._report.run import Failure, Run
 from vgpu._report.segments import LARGEST_SMALL, Segments
 from vgpu._report.snapshot import GROWTH, RELEASES
-from vram import _ledger_replay
-from vram._ledger_handles import Ledger
+from vram._ledger import _ledger_replay
+from vram._ledger._ledger_handles import Ledger
 
 
 class _Card:

@@ -8,9 +8,9 @@ from vgpu._report.recording import Action, Allocation, Recording
 from vgpu._report.run import Failure, Run
 from vgpu._report.segments import SMALL_SEGMENT
 from vgpu._report.snapshot import Queue, Segment
-from vram import _ledger_replay
-from vram._alloc_conf import Settings
-from vram._ledger_handles import Entry, Ledger
+from vram._ledger import _ledger_replay
+from vram._ledger._alloc_conf import Settings
+from vram._ledger._ledger_handles import Entry, Ledger
 
 ENDLESS = 1 << 52
 _LONGEST_RANGE = 1 << 38  # of an expandable segment on any card

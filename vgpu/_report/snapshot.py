@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from vgpu._report.pickles import HOW_TO_RECORD, SnapshotError, check_count
-from vram import _alloc_conf
-from vram._alloc_conf import Settings
+from vram._ledger import _alloc_conf
+from vram._ledger._alloc_conf import Settings
 
 LARGEST_SIZE = 1 << 50
 

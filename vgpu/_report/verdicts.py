@@ -10,7 +10,7 @@ from vgpu._report import replay
 from vgpu._report.recording import Allocation, Recording
 from vgpu._report.report import Margin, Verdict
 from vgpu._report.run import Run
-from vram._alloc_conf import Settings
+from vram._ledger._alloc_conf import Settings
 
 _SEGMENT = 20 << 20  # one more small request can cost a whole one
 _MOST_UNCERTAINTY = 256 << 20

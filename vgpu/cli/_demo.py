@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING
 
 from vgpu import VGPUDevice
 from vram import VirtualVRAM
-from vram._sizes import parse_typed_size
+from vram._base._sizes import parse_typed_size
 
 if TYPE_CHECKING:
     from torch import Tensor, nn

@@ -23,7 +23,7 @@ from pathlib import Path
 from vgpu._cards import find_card
 from vgpu._report import build, output, pickles
 from vgpu._report.report import NO_VERDICT
-from vram import _alloc_conf
+from vram._ledger import _alloc_conf
 
 FAULT_STATUS = NO_VERDICT
 

@@ -8,7 +8,7 @@ import torch
 from vgpu._cuda import cards
 from vgpu._cuda.runtime import unsupported
 from vgpu.bridge._library import library
-from vram import _alloc_conf, _ledger_handles
+from vram._ledger import _alloc_conf, _ledger_handles
 
 _C: Any = torch._C
 _set_allocator_settings = _C._accelerator_setAllocatorSettings

@@ -1,0 +1,1 @@
+"""For the tests: recounts a pool or a ledger from its records."""

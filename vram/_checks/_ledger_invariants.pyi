@@ -1,0 +1,3 @@
+from vram._ledger._ledger_handles import Ledger
+
+def check(ledger: Ledger) -> None: ...

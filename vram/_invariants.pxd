@@ -1,4 +1,0 @@
-from vram._blocks cimport Heap
-
-cdef require(bint holds, str invariant)
-cdef list listed_blocks(Heap* heap)

@@ -1,0 +1,1 @@
+"""What a card would report: CUDA's caching allocator as bookkeeping, with no memory behind it."""

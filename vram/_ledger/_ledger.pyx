@@ -1,0 +1,253 @@
+"""The ledger: one card's books under one lock, behind the C interface of vram.h."""
+
+from libc.errno cimport ENOMEM
+from libc.stdint cimport SIZE_MAX, int64_t, uint32_t
+from libc.stdlib cimport calloc, free
+
+from vram._base cimport _blocks, _errors, _os
+from vram._ledger cimport _allocate, _expandable, _history, _segments
+from vram._base._api cimport VRAM_ALL, vram_ledger_stats, vram_listener, vram_stat
+from vram._ledger._types cimport PENDING, SHARED, UNMAPPED, Cache, Segment, driver_free, plain_request, reserved, segment_of
+from vram._base._os cimport spin_lock as lock, spin_unlock as unlock
+
+
+cdef extern from * nogil:
+    # The vram_stat records that vram_ledger_stats begins with.
+    int STAT_COUNT "(offsetof(vram_ledger_stats, num_alloc_retries) / sizeof(vram_stat))"
+
+cdef Ledger* ledgers = NULL
+cdef int ledgers_lock = 0  # taken before any ledger's lock
+cdef vram_listener listener = NULL
+
+
+# Lifetime
+
+cdef Ledger* create(size_t total, size_t context, int device, bint unlimited) noexcept nogil:
+    """A ledger with one reference and no rules yet, or NULL if there is no memory for its record."""
+    global ledgers
+    cdef Ledger* ledger = <Ledger*>calloc(1, sizeof(Ledger))
+    if ledger == NULL:
+        return NULL
+    ledger.references = 1
+    ledger.stats.total = ledger.allowed = total
+    ledger.context, ledger.device, ledger.unlimited = context, device, unlimited
+    ledger.next_address = <char*>((<size_t>device + 1) << 48)
+    ledger.nowhere.ledger, ledger.nothing.segment = ledger, &ledger.nowhere
+    lock(&ledgers_lock)
+    ledger.next, ledgers = ledgers, ledger
+    unlock(&ledgers_lock)
+    return ledger
+
+
+cdef void destroy(Ledger* ledger) noexcept nogil:
+    cdef Cache* cache
+    cdef int kind
+    while ledger.segments != NULL:
+        _segments.forget(ledger.segments)
+    for kind in range(3):
+        while ledger.caches[kind] != NULL:
+            cache = ledger.caches[kind]
+            ledger.caches[kind] = cache.next
+            _blocks.clear(&cache.heap)
+            free(cache)
+    _history.clear(&ledger.history)
+    free(ledger)
+
+
+cdef inline void unlock_and_let_go(Ledger* ledger) noexcept nogil:
+    ledger.references -= 1
+    cdef bint unused = ledger.references == 0
+    cdef Ledger** link = &ledgers
+    unlock(&ledger.lock)
+    if unused:
+        lock(&ledgers_lock)
+        while link[0] != ledger:
+            link = &link[0].next
+        link[0] = ledger.next
+        unlock(&ledgers_lock)
+        destroy(ledger)
+
+
+cdef void release(Ledger* ledger) noexcept nogil:
+    lock(&ledger.lock)
+    unlock_and_let_go(ledger)
+
+
+cdef bint copy_segment(Ledger* twin, Segment* segment) noexcept nogil:
+    cdef Cache* cache = _segments.find_cache(twin, segment.cache.kind, segment.cache.stream)
+    cdef Block* block = segment.first
+    cdef Block* made
+    cdef Block* rest
+    if cache == NULL:
+        return False
+    while block.next != NULL:
+        block = block.next
+    cdef size_t size = block.address + block.size - segment.first.address
+    rest = _segments.add(twin, cache, segment.first.address, size, segment.page, segment.stack)
+    block = segment.first
+    while block != NULL:
+        if rest == NULL:
+            return False
+        made, rest = rest, _blocks.split(&cache.heap, rest, block.size) if block.next != NULL else NULL
+        made.requested, made.note, made.flags = block.requested, block.note, block.flags
+        if block.free:
+            _blocks.give_back(&cache.heap, made)
+        elif block.flags & UNMAPPED:
+            _expandable.list_unmapped(cache, made)
+        elif block.flags & PENDING:
+            _allocate.add_pending(twin, made)
+        block = block.next
+    return True
+
+
+cdef Ledger* copy(Ledger* ledger) noexcept nogil:
+    """The books of a locked ledger without its history, for one thread to use and destroy. NULL without memory."""
+    cdef Ledger* twin = <Ledger*>calloc(1, sizeof(Ledger))
+    cdef Segment* segment = ledger.segments
+    if twin == NULL:
+        return NULL
+    twin.rules, twin.stats, twin.searches = ledger.rules, ledger.stats, ledger.searches
+    twin.allowed, twin.capped, twin.unlimited = ledger.allowed, ledger.capped, ledger.unlimited
+    twin.device, twin.context, twin.next_address = ledger.device, ledger.context, ledger.next_address
+    while segment != NULL:
+        if not copy_segment(twin, segment):
+            destroy(twin)
+            return NULL
+        segment = segment.next
+    return twin
+
+
+cdef void before_fork() noexcept nogil:
+    lock(&ledgers_lock)
+    cdef Ledger* ledger = ledgers
+    while ledger != NULL:
+        lock(&ledger.lock)
+        ledger = ledger.next
+
+
+cdef void after_fork() noexcept nogil:
+    cdef Ledger* ledger = ledgers
+    while ledger != NULL:
+        unlock(&ledger.lock)
+        ledger = ledger.next
+    unlock(&ledgers_lock)
+
+
+# The C interface
+
+cdef inline uint32_t stack_for(Ledger* ledger, int context) noexcept nogil:
+    """This thread's stack, if the history keeps stacks for that much. Call it before taking the lock."""
+    return _history.current_stack() if _os.peek(&ledger.history.context) >= context else 0
+
+
+cdef Block* book_request(Ledger* ledger, Request* request, vram_error* error) noexcept nogil:
+    request.stack = stack_for(ledger, _history.LIVE_BLOCKS)
+    lock(&ledger.lock)
+    cdef Block* entry = _allocate.book(ledger, request, error) if request.nbytes else &ledger.nothing
+    ledger.references += entry != NULL
+    cdef size_t allocated = ledger.stats.allocated_bytes[<int>VRAM_ALL].current, held = reserved(ledger)
+    unlock(&ledger.lock)
+    if listener != NULL and entry != NULL and entry.size:
+        listener(ledger, entry.address, entry.size, allocated, held)
+    return entry
+
+
+cdef void* book(void* ledger, size_t nbytes, uint64_t stream, vram_error* error) noexcept nogil:
+    cdef Request request
+    plain_request(&request, nbytes, stream)
+    return book_request(<Ledger*>ledger, &request, error)
+
+
+cdef void refund(void* handle) noexcept nogil:
+    cdef Block* entry = <Block*>handle
+    cdef Ledger* ledger = segment_of(entry).ledger
+    cdef uint32_t stack = stack_for(ledger, _history.EVERYTHING)
+    cdef char* address = entry.address
+    cdef int64_t size = entry.size
+    lock(&ledger.lock)
+    if size:
+        _allocate.refund(ledger, entry, stack)
+    cdef size_t allocated = ledger.stats.allocated_bytes[<int>VRAM_ALL].current, held = reserved(ledger)
+    unlock_and_let_go(ledger)
+    if listener != NULL and size:
+        listener(ledger, address, -size, allocated, held)
+
+
+cdef void watch(vram_listener new) noexcept nogil:
+    global listener
+    listener = new
+
+
+cdef int check_room(void* handle, size_t nbytes, uint64_t stream, vram_error* error) noexcept nogil:
+    cdef Ledger* ledger = <Ledger*>handle
+    cdef Request request
+    plain_request(&request, nbytes, stream)
+    lock(&ledger.lock)
+    cdef bint fits = nbytes == 0 or _allocate.surely_fits(ledger, &request)
+    cdef Ledger* twin = NULL if fits else copy(ledger)
+    unlock(&ledger.lock)
+    if fits:
+        return 0
+    if twin == NULL:
+        return _errors.no_host_memory(error, sizeof(Ledger), ENOMEM)
+    fits = _allocate.book(twin, &request, error) != NULL
+    destroy(twin)
+    return 0 if fits else -1
+
+
+cdef void record_stream(Block* entry, uint64_t stream) noexcept nogil:
+    cdef Segment* segment = segment_of(entry)
+    if entry.size and stream != segment.cache.stream:
+        lock(&segment.ledger.lock)
+        entry.flags |= SHARED
+        unlock(&segment.ledger.lock)
+
+
+cdef void empty_cache(void* handle) noexcept nogil:
+    cdef Ledger* ledger = <Ledger*>handle
+    cdef uint32_t stack = stack_for(ledger, _history.EVERYTHING)
+    lock(&ledger.lock)
+    _allocate.release_cache(ledger, stack)
+    unlock(&ledger.lock)
+
+
+cdef void read_stats(void* handle, vram_ledger_stats* stats) noexcept nogil:
+    cdef Ledger* ledger = <Ledger*>handle
+    lock(&ledger.lock)
+    stats[0] = ledger.stats
+    stats.max_split_size = -1 if ledger.rules.max_split == SIZE_MAX else <long long>ledger.rules.max_split
+    stats.driver_free = driver_free(ledger)
+    unlock(&ledger.lock)
+
+
+cdef void reset_peaks(void* handle) noexcept nogil:
+    cdef Ledger* ledger = <Ledger*>handle
+    cdef vram_stat* each = <vram_stat*>&ledger.stats
+    cdef int i
+    lock(&ledger.lock)
+    for i in range(<int>STAT_COUNT):
+        each[i].peak = each[i].current
+    unlock(&ledger.lock)
+
+
+cdef void reset_totals(void* handle) noexcept nogil:
+    cdef Ledger* ledger = <Ledger*>handle
+    cdef vram_ledger_stats* stats = &ledger.stats
+    cdef vram_stat* each = <vram_stat*>stats
+    cdef int i
+    lock(&ledger.lock)
+    for i in range(<int>STAT_COUNT):
+        each[i].allocated = each[i].freed = 0
+    stats.num_alloc_retries = stats.num_ooms = stats.num_oom_rejections = stats.num_sync_all_streams = 0
+    stats.num_device_alloc = stats.num_device_free = 0
+    unlock(&ledger.lock)
+
+
+cdef void fill(vram_api* table) noexcept nogil:
+    table.book, table.refund, table.ledger_room = book, refund, check_room
+    table.watch_ledgers = watch
+    table.ledger_empty_cache, table.ledger_stats = empty_cache, read_stats
+    table.ledger_reset_peaks, table.ledger_reset_totals = reset_peaks, reset_totals
+
+
+_os.pthread_atfork(before_fork, after_fork, after_fork)

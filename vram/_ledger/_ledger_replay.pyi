@@ -1,0 +1,28 @@
+from vram._ledger._ledger_handles import Entry, Ledger
+
+def restore(
+    ledger: Ledger,
+    address: int,
+    blocks: list[tuple[int, int | None]],
+    *,
+    stream: int = 0,
+    small: bool = False,
+    page: int = 0,
+) -> list[Entry]:
+    """Add a segment as it stood, whatever the limits, and return its entries. With a page size it is expandable.
+
+    Each block is its size and the bytes asked for: 0 if it is free, and None if it is unmapped.
+    """
+
+def book(ledger: Ledger, nbytes: int, stream: int = 0, segment_address: int = 0, tie: int = 0) -> Entry:
+    """Book, given what the rules leave open: where a new segment goes, and which of equally good blocks wins."""
+
+def sizes(ledger: Ledger, nbytes: int) -> tuple[int, int]:
+    """The request once rounded, and the segment that would be reserved for it."""
+
+def refund_late(entry: Entry) -> None:
+    """Refund a block that stays active until `complete`, or until the cache is released."""
+
+def complete(ledger: Ledger, address: int) -> None: ...
+def usage(ledger: Ledger) -> tuple[int, int]:
+    """The bytes allocated and reserved."""

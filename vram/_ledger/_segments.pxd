@@ -1,0 +1,14 @@
+from libc.stdint cimport uint32_t, uint64_t
+
+from vram._base._blocks cimport Block
+from vram._ledger._types cimport Cache, Ledger, Request, Segment
+
+# All need the ledger's lock. NULL means that there is no host memory for a record.
+cdef Cache* find_cache(Ledger* ledger, int kind, uint64_t stream) noexcept nogil
+cdef Block* add(Ledger* ledger, Cache* cache, char* address, size_t size, size_t page, uint32_t stack) noexcept nogil
+cdef void forget(Segment* segment) noexcept nogil
+cdef void count_reserved(Segment* segment, char* address, size_t size, uint32_t stack) noexcept nogil
+cdef void release(Block* block, uint32_t stack) noexcept nogil
+cdef void release_whole(Cache* cache, uint32_t stack) noexcept nogil
+cdef bint release_oversize(Ledger* ledger, Request* request) noexcept nogil
+cdef void collect_garbage(Ledger* ledger, uint32_t stack) noexcept nogil

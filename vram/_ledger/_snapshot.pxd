@@ -1,0 +1,3 @@
+from vram._ledger._types cimport Ledger
+
+cdef tuple take(Ledger* ledger, bint with_events)

@@ -1,0 +1,105 @@
+"""A ledger's segments and events, in the format of torch's memory snapshots."""
+
+from libc.stdlib cimport free
+
+from vram._ledger cimport _history, _ledger
+from vram._base._api cimport VRAM_ALL, VRAM_SMALL_POOL
+from vram._base._blocks cimport Block
+from vram._ledger._types cimport PENDING, UNMAPPED, Segment, segment_of
+from vram._ledger._history cimport OOM, SNAPSHOT, Event
+from vram._base._os cimport spin_lock as lock, spin_unlock as unlock
+
+from vram._ledger._history import ACTIONS
+
+
+cdef list frames(dict known, size_t stack):
+    """One list for each stack, as in torch, which keeps the pickle small."""
+    if stack not in known:
+        known[stack] = _history.frames_of(stack)
+    return known[stack]
+
+
+cdef dict describe_block(Block* block, dict known):
+    return {
+        "address": <size_t>block.address,
+        "size": block.size,
+        "requested_size": 0 if block.free else block.requested,
+        "state": "inactive" if block.free else "active_pending_free" if block.flags & PENDING else "active_allocated",
+        "frames": frames(known, 0 if block.free else <size_t>block.note),
+    }
+
+
+cdef dict describe_run(Segment* segment, list blocks, dict known):
+    return {
+        "device": segment.ledger.device,
+        "address": blocks[0]["address"],
+        "total_size": sum([block["size"] for block in blocks]),
+        "allocated_size": sum([block["size"] for block in blocks if block["state"] == "active_allocated"]),
+        "active_size": sum([block["size"] for block in blocks if block["state"] != "inactive"]),
+        "requested_size": sum([block["requested_size"] for block in blocks]),
+        "stream": segment.cache.stream,
+        "segment_type": "small" if segment.cache.kind == VRAM_SMALL_POOL else "large",
+        "segment_pool_id": (0, 0),
+        "is_expandable": segment.page != 0,
+        "frames": frames(known, segment.stack),
+        "blocks": blocks,
+    }
+
+
+cdef list describe_segments(Segment* segment, dict known):
+    """Each mapped run of an expandable segment counts as a segment."""
+    cdef list runs = [], blocks
+    cdef Block* block
+    while segment != NULL:
+        block, blocks = segment.first, []
+        while block != NULL:
+            if not block.flags & UNMAPPED:
+                blocks.append(describe_block(block, known))
+            if blocks and (block.next == NULL or block.next.flags & UNMAPPED):
+                runs.append(describe_run(segment_of(block), blocks, known))
+                blocks = []
+            block = block.next
+        segment = segment.next
+    runs.sort(key=address_of)
+    return runs
+
+
+def address_of(run):
+    return run["address"]
+
+
+cdef dict describe_event(Event* event, dict known):
+    cdef dict described = {
+        "action": ACTIONS[event.action],
+        "device_free" if event.action == OOM else "addr": event.address,
+        "size": event.size,
+        "stream": event.stream,
+        "time_us": event.microseconds,
+        "compile_context": "N/A",
+        "user_metadata": "",
+        "pool_id": (0, 0),
+        "frames": frames(known, event.stack),
+    }
+    if event.block_size:  # torch's own events leave a reader to work this out
+        described["block_size"] = event.block_size
+    return described
+
+
+cdef tuple take(Ledger* ledger, bint with_events):
+    """Works on copies, since making a Python object can start a collection that refunds an entry."""
+    cdef dict known = {}
+    cdef size_t i
+    lock(&ledger.lock)
+    _history.record(&ledger.history, SNAPSHOT, NULL, ledger.stats.active_bytes[<int>VRAM_ALL].current, 0, 0)
+    cdef size_t count = ledger.history.count if with_events else 0
+    cdef Event* events = _history.latest(&ledger.history, count)
+    cdef Ledger* twin = _ledger.copy(ledger)
+    unlock(&ledger.lock)
+    try:
+        if twin == NULL or events == NULL:
+            raise MemoryError("no host memory for a snapshot")
+        return describe_segments(twin.segments, known), [describe_event(&events[i], known) for i in range(count)]
+    finally:
+        free(events)
+        if twin != NULL:
+            _ledger.destroy(twin)

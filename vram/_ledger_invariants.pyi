@@ -1,3 +1,0 @@
-from vram._ledger_handles import Ledger
-
-def check(ledger: Ledger) -> None: ...

@@ -1,1 +1,0 @@
-# No Python interface: other Cython modules use _pool.pxd.

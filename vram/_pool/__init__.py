@@ -1,0 +1,1 @@
+"""Where the bytes are: a pool's blocks, arenas and pager under one lock."""

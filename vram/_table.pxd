@@ -1,3 +1,0 @@
-from vram._api cimport vram_api
-
-cdef vram_api* api() noexcept nogil
