@@ -1,4 +1,4 @@
-"""CPU tensors over a device tensor's own bytes, which stay pinned for longer than one op (csrc/views.cpp)."""
+"""CPU tensors over a device tensor's own bytes, which stay pinned for longer than one op (csrc/memory/host_view.cpp)."""
 
 import torch
 

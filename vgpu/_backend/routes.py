@@ -111,7 +111,7 @@ ANY_DEVICE = {
     "_ctc_loss_backward": {"input_lengths", "target_lengths"},
 }
 
-# The bridge has kernels of its own for these (csrc/native.cpp).
+# The bridge has kernels of its own for these (csrc/dispatch/storage_ops.cpp).
 _NATIVE = {
     "_efficientzerotensor",
     "_reshape_alias",
@@ -163,7 +163,7 @@ def register(routes: Routes, backend: str) -> None:
 
 
 def _out_composites(routes: Routes) -> Routes:
-    """These write to `out` in steps. On the device route, a full disk cannot stop them halfway (csrc/overdraft.h)."""
+    """These write to `out` in steps. On the device route, a full disk cannot stop them halfway (csrc/memory/overdraft.h)."""
     return {
         (op, prefix): Recipe(Route.DEVICE)
         for op in ops_with("CompositeImplicitAutograd")

@@ -1,4 +1,4 @@
-"""The Python functions that the bridge shows a call to (`tell_python` in csrc/rules.cpp)."""
+"""The Python functions that the bridge shows a call to (`tell_python` in csrc/card/rules.cpp)."""
 
 from collections.abc import Callable
 from typing import Any

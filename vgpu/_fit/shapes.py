@@ -1,7 +1,7 @@
 """Results for the ops that a Meta kernel cannot predict, when the values that they need were skipped.
 
 Each function gets the operands whose values are known on the CPU, and the others on meta. A result on the CPU gives
-its values too. See csrc/shapes.h.
+its values too. See csrc/card/dry_run.h.
 """
 
 from collections.abc import Callable

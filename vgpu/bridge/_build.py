@@ -22,8 +22,14 @@ VRAM_HEADER = Path(vram.__file__).parent / "vram.h"
 # Reading torch's headers is most of the work, so the sources are compiled as two units, side by side.
 # The first has the path of every op, so that the compiler can inline along it. They take about as long.
 UNITS = (
-    "devices memory scratch aliases arithmetic host_call kernel card rules temporaries widen shapes layouts".split(),
-    "guard generator card_generator pinned hooks native autocast collectives forecast views attention exports".split(),
+    """
+    core/devices memory/allocator memory/scratch memory/ledger host/aliases host/sparse_aliases host/small_arithmetic
+    host/host_call host/widen card/rules card/temporaries card/dry_run dispatch/kernel
+    """.split(),
+    """
+    memory/host_allocator memory/host_view runtime/guard runtime/generator runtime/card_generator runtime/hooks
+    runtime/collectives host/output_size card/attention dispatch/storage_ops dispatch/autocast exports
+    """.split(),
 )
 COMPILE_FLAGS = (
     "-std=c++20",

@@ -1,4 +1,4 @@
-"""What the bridge is told of an op. csrc/plan.h has the same definitions."""
+"""What the bridge is told of an op. csrc/core/plan.h has the same definitions."""
 
 import ctypes
 import enum

@@ -2,7 +2,9 @@
 
 from collections import Counter
 
-from vram._pager._arena cimport CLAIMED, DOOMED, EMPTY, MAPPED, PRIVATE, SCRATCH, SPILLED, Arena, Frame, FrameList, frame_at
+from vram._pager._arena cimport (
+    CLAIMED, DOOMED, EMPTY, MAPPED, PRIVATE, SCRATCH, SPILLED, Arena, Frame, FrameList, frame_at
+)
 from vram._base._blocks cimport BINS, Block, Heap
 from vram._handles cimport PoolHandle
 from vram._pool._pool cimport ALIGNMENT
@@ -93,7 +95,7 @@ cdef walk_frames(Arena* arena, count, list idle, list leaving, list cached, list
         count["reserved"] += <size_t>arena.reserved[i] << arena.frame_shift
         require(not arena.windowed[i] or i < arena.frames_in_file, "no window reaches past the file's end")
         require(frame.state == SPILLED or not (frame.waiting_at or frame.ahead_at), "only spilled frames are awaited")
-        require(not frame.job.submitted or frame.state == SPILLED or frame.leaving, "no job is on a frame in use")
+        require(not frame.request.submitted or frame.state == SPILLED or frame.leaving, "no request is on a frame in use")
         count["awaited"] += (frame.waiting_at > 0) + (frame.ahead_at > 0)
         if frame.kept:
             require(frame.state == SPILLED, "only spilled frames are left in the page cache")

@@ -5,7 +5,9 @@ from libc.stdint cimport int64_t
 from vram._base cimport _blocks
 from vram._ledger cimport _segments
 from vram._base._api cimport VRAM_SMALL_POOL
-from vram._ledger._types cimport SMALL_SEGMENT, UNMAPPED, Segment, driver_free, is_cut, is_free, round_up, segment_of, tally
+from vram._ledger._types cimport (
+    SMALL_SEGMENT, UNMAPPED, Segment, driver_free, is_cut, is_free, round_up, segment_of, tally
+)
 from vram._ledger._history cimport SEGMENT_UNMAP, record
 
 

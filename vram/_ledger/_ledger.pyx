@@ -7,7 +7,9 @@ from libc.stdlib cimport calloc, free
 from vram._base cimport _blocks, _errors, _os
 from vram._ledger cimport _allocate, _expandable, _history, _segments
 from vram._base._api cimport VRAM_ALL, vram_ledger_stats, vram_listener, vram_stat
-from vram._ledger._types cimport PENDING, SHARED, UNMAPPED, Cache, Segment, driver_free, plain_request, reserved, segment_of
+from vram._ledger._types cimport (
+    PENDING, SHARED, UNMAPPED, Cache, Segment, driver_free, plain_request, reserved, segment_of
+)
 from vram._base._os cimport spin_lock as lock, spin_unlock as unlock
 
 

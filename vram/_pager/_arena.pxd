@@ -1,8 +1,8 @@
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 
 from vram._base._blocks cimport Block, Heap
-from vram._pager._io_threads cimport Job
-from vram._pager._next_use cimport History
+from vram._pager._io_threads cimport IoRequest
+from vram._pager._next_use cimport UseHistory
 
 cdef enum:  # Block.flags
     SCRATCH = 1
@@ -31,8 +31,8 @@ cdef struct Frame:
     bint shared  # is MAPPED, and writes to it go to the file
     uint64_t checksum  # of what the file has for it; 0 if that is unknown
     uint64_t verified_at  # `_os.io_stamp` when the file last matched the checksum
-    History history
-    Job job  # a write if the frame is PRIVATE, a read if it is SPILLED
+    UseHistory history
+    IoRequest request  # a write if the frame is PRIVATE, a read if it is SPILLED
     uint64_t due  # the prefetcher's: the predicted next use, and the frame's place in its heap or ring, from 1
     size_t waiting_at, ahead_at
 

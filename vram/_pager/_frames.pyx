@@ -71,12 +71,12 @@ cdef int show_file(Frames* frames, Frame* frame) noexcept nogil:
     return failure
 
 
-cdef void release_memory(Frames* frames, Frame* frame, Frame* heir) noexcept nogil:
+cdef void release_memory(Frames* frames, Frame* frame, Frame* recipient) noexcept nogil:
     if frame.state == MAPPED and not frame.shared:
         _os.depopulate(frame.address, frames.frame_bytes, frame.arena.fd, file_offset(frame))
-    elif frame.state == PRIVATE and heir != NULL and frames.moved < MOST_MOVED:
-        if _os.move_pages(frame.address, heir.address, frames.frame_bytes):  # spares the system clearing a page
-            set_mapping(frames, heir, False, True)
+    elif frame.state == PRIVATE and recipient != NULL and frames.moved < MOST_MOVED:
+        if _os.move_pages(frame.address, recipient.address, frames.frame_bytes):  # spares the system clearing a page
+            set_mapping(frames, recipient, False, True)
 
 
 cdef inline int read_failed(Frames* frames, int failure, vram_error* error) noexcept nogil:
@@ -91,23 +91,23 @@ cdef int prepare_file(Frames* frames, Frame* frame, vram_error* error) noexcept 
             return _errors.spill_failed(error, "create", frames.spill_dir, failure)
         frame.arena.has_stamps = _os.counts_reads(frame.arena.fd)
     frame.on_disk = True  # even a failed write may take space
-    frame.job.checksum = frame.checksum
+    frame.request.checksum = frame.checksum
     return 0
 
 
 cdef int write_out(Frames* frames, Frame* frame, vram_error* error) noexcept nogil:
     if prepare_file(frames, frame, error):
         return -1
-    frame.job.fd, frame.job.offset, frame.job.address = frame.arena.fd, file_offset(frame), frame.address
-    cdef int failure = _integrity.write_changed(&frame.job, frames.frame_bytes)
+    frame.request.fd, frame.request.offset, frame.request.address = frame.arena.fd, file_offset(frame), frame.address
+    cdef int failure = _integrity.write_changed(&frame.request, frames.frame_bytes)
     note_written(frames, frame)
     return _errors.spill_failed(error, "write", frames.spill_dir, failure) if failure else 0
 
 
 cdef void note_written(Frames* frames, Frame* frame) noexcept nogil:
-    """The frame's job has written it, failed to, or left the file alone."""
-    if frame.job.checksum != frame.checksum:
-        frame.checksum, frame.verified_at, frame.arena.synced_at = frame.job.checksum, 0, 0
+    """The frame's request has written it, failed to, or left the file alone."""
+    if frame.request.checksum != frame.checksum:
+        frame.checksum, frame.verified_at, frame.arena.synced_at = frame.request.checksum, 0, 0
         if frame.checksum:
             frames.bytes_written += frames.frame_bytes
 
@@ -143,8 +143,8 @@ cdef int unshare(Frames* frames, Frame* frame, vram_error* error) noexcept nogil
     return read_failed(frames, failure, error) if failure else 0
 
 
-cdef void make_empty(Frames* frames, Frame* frame, Frame* heir) noexcept nogil:
-    release_memory(frames, frame, heir)
+cdef void make_empty(Frames* frames, Frame* frame, Frame* recipient) noexcept nogil:
+    release_memory(frames, frame, recipient)
     if frame.state == PRIVATE or frame.shared:
         frame.shared = False
         if index_of(frame) < frame.arena.frames_in_file:
@@ -154,9 +154,9 @@ cdef void make_empty(Frames* frames, Frame* frame, Frame* heir) noexcept nogil:
     set_state(frames, frame, EMPTY)
 
 
-cdef void make_spilled(Frames* frames, Frame* frame, Frame* heir) noexcept nogil:
+cdef void make_spilled(Frames* frames, Frame* frame, Frame* recipient) noexcept nogil:
     """The file must have the frame's data."""
-    release_memory(frames, frame, heir)
+    release_memory(frames, frame, recipient)
     if frame.state == PRIVATE:
         show_file(frames, frame)  # if this fails, make_mapped tries again
     set_state(frames, frame, SPILLED)
@@ -236,7 +236,7 @@ cdef bint leave_parent(Frames* frames, Arena* arena) noexcept nogil:
         return False
     for i in range(arena.frame_count):
         if arena.frames[i].on_disk:
-            arena.frames[i].on_disk = arena.frames[i].job.submitted = arena.frames[i].shared = False
+            arena.frames[i].on_disk = arena.frames[i].request.submitted = arena.frames[i].shared = False
             arena.frames[i].checksum = 0
             needed |= arena.frames[i].state != PRIVATE
         run = run + 1 if arena.windowed[i] else 0

@@ -1,9 +1,9 @@
 from vram._pager._arena cimport Arena, Frame
-from vram._pager._io_threads cimport Job
+from vram._pager._io_threads cimport IoRequest
 
 
-# Writes a frame unless `job.checksum` says that the file has it, and leaves the file's checksum there. Needs no lock.
-cdef int write_changed(Job* job, size_t nbytes) noexcept nogil
+# Writes a frame unless `request.checksum` says that the file has it, and leaves the file's checksum there. Needs no lock.
+cdef int write_changed(IoRequest* request, size_t nbytes) noexcept nogil
 
 # The caller holds the pool's lock. Finding a loss is no failure: it marks the blocks, whose next use raises.
 # A function that returns int gives 0 or the errno of a read.

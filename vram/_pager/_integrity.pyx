@@ -16,7 +16,7 @@ from vram._base cimport _os
 from vram._pager cimport _arena
 from vram._pager._arena cimport Arena, Frame, file_offset
 from vram._base._checksum cimport checksum
-from vram._pager._io_threads cimport Job
+from vram._pager._io_threads cimport IoRequest
 
 cdef enum:
     PIECE_BYTES = 65536  # the smallest frame
@@ -27,12 +27,12 @@ cdef inline size_t size_of(Frame* frame) noexcept nogil:
     return <size_t>1 << frame.arena.frame_shift
 
 
-cdef int write_changed(Job* job, size_t nbytes) noexcept nogil:
-    cdef uint64_t current = checksum(job.address, nbytes, 0)
-    if current == job.checksum:
+cdef int write_changed(IoRequest* request, size_t nbytes) noexcept nogil:
+    cdef uint64_t current = checksum(request.address, nbytes, 0)
+    if current == request.checksum:
         return 0
-    cdef int failure = _os.write_file(job.fd, job.offset, job.address, nbytes)
-    job.checksum = 0 if failure else current
+    cdef int failure = _os.write_file(request.fd, request.offset, request.address, nbytes)
+    request.checksum = 0 if failure else current
     return failure
 
 

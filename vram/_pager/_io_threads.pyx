@@ -1,7 +1,7 @@
 """Background threads that do one kind of I/O on frames.
 
-A job is only ever a head start. The pager takes it back before it touches the frame, and does the work itself
-if the job has not succeeded, so every error is met and reported on the caller's thread.
+A request is only ever a head start. The pager takes it back before it touches the frame, and does the work itself
+if the request has not succeeded, so every error is met and reported on the caller's thread.
 """
 
 from vram._base cimport _os
@@ -9,86 +9,86 @@ from vram._base._os cimport pthread_cond_broadcast, pthread_cond_signal, pthread
 from vram._base._os cimport pthread_mutex_lock as lock, pthread_mutex_unlock as unlock
 
 
-cdef void init(Courier* courier, Task task, size_t nbytes, int threads) noexcept nogil:
-    _os.pthread_mutex_init(&courier.lock, NULL)
-    _os.pthread_cond_init(&courier.job_queued, NULL)
-    _os.pthread_cond_init(&courier.job_done, NULL)
-    courier.task, courier.nbytes, courier.wanted = task, nbytes, threads
+cdef void init(IoThreads* io, Task task, size_t nbytes, int threads) noexcept nogil:
+    _os.pthread_mutex_init(&io.lock, NULL)
+    _os.pthread_cond_init(&io.queued, NULL)
+    _os.pthread_cond_init(&io.done, NULL)
+    io.task, io.nbytes, io.wanted = task, nbytes, threads
 
 
-cdef void dequeue(Courier* courier, Job* job) noexcept nogil:
-    if job.prev != NULL:
-        job.prev.next = job.next
+cdef void dequeue(IoThreads* io, IoRequest* request) noexcept nogil:
+    if request.prev != NULL:
+        request.prev.next = request.next
     else:
-        courier.first = job.next
-    if job.next != NULL:
-        job.next.prev = job.prev
+        io.first = request.next
+    if request.next != NULL:
+        request.next.prev = request.prev
     else:
-        courier.last = job.prev
+        io.last = request.prev
 
 
 cdef void* serve(void* argument) noexcept nogil:
-    cdef Courier* courier = <Courier*>argument
-    cdef Job* job
-    lock(&courier.lock)
-    while not courier.stopping:
-        job = courier.first
-        if job == NULL:
-            pthread_cond_wait(&courier.job_queued, &courier.lock)
+    cdef IoThreads* io = <IoThreads*>argument
+    cdef IoRequest* request
+    lock(&io.lock)
+    while not io.stopping:
+        request = io.first
+        if request == NULL:
+            pthread_cond_wait(&io.queued, &io.lock)
             continue
-        dequeue(courier, job)
-        job.state = RUNNING
-        unlock(&courier.lock)
-        job.failure = courier.task(job, courier.nbytes)
-        lock(&courier.lock)
-        job.state = DONE
-        pthread_cond_broadcast(&courier.job_done)
-    unlock(&courier.lock)
+        dequeue(io, request)
+        request.state = RUNNING
+        unlock(&io.lock)
+        request.failure = io.task(request, io.nbytes)
+        lock(&io.lock)
+        request.state = DONE
+        pthread_cond_broadcast(&io.done)
+    unlock(&io.lock)
     return NULL
 
 
-cdef void submit(Courier* courier, Job* job, int fd, size_t offset, char* address) noexcept nogil:
-    if courier.started < courier.wanted and _os.start_thread(&courier.threads[courier.started], serve, courier) == 0:
-        courier.started += 1
-    job.submitted = True
-    lock(&courier.lock)
-    job.fd, job.offset, job.address, job.state = fd, offset, address, QUEUED
-    job.prev, job.next = courier.last, NULL
-    if courier.last != NULL:
-        courier.last.next = job
+cdef void submit(IoThreads* io, IoRequest* request, int fd, size_t offset, char* address) noexcept nogil:
+    if io.started < io.wanted and _os.start_thread(&io.threads[io.started], serve, io) == 0:
+        io.started += 1
+    request.submitted = True
+    lock(&io.lock)
+    request.fd, request.offset, request.address, request.state = fd, offset, address, QUEUED
+    request.prev, request.next = io.last, NULL
+    if io.last != NULL:
+        io.last.next = request
     else:
-        courier.first = job
-    courier.last = job
-    unlock(&courier.lock)
-    pthread_cond_signal(&courier.job_queued)
+        io.first = request
+    io.last = request
+    unlock(&io.lock)
+    pthread_cond_signal(&io.queued)
 
 
-cdef bint take_back(Courier* courier, Job* job) noexcept nogil:
-    """Cancel a job, or wait for it if it has begun. Returns whether it was done, and without a fault."""
-    if not job.submitted:
+cdef bint take_back(IoThreads* io, IoRequest* request) noexcept nogil:
+    """Cancel a request, or wait for it if it has begun. Returns whether it was done, and without a fault."""
+    if not request.submitted:
         return False
-    job.submitted = False
-    lock(&courier.lock)
-    if job.state == QUEUED:
-        dequeue(courier, job)
-    while job.state == RUNNING:
-        pthread_cond_wait(&courier.job_done, &courier.lock)
-    cdef bint succeeded = job.state == DONE and job.failure == 0
-    job.state = NO_JOB
-    unlock(&courier.lock)
+    request.submitted = False
+    lock(&io.lock)
+    if request.state == QUEUED:
+        dequeue(io, request)
+    while request.state == RUNNING:
+        pthread_cond_wait(&io.done, &io.lock)
+    cdef bint succeeded = request.state == DONE and request.failure == 0
+    request.state = IDLE
+    unlock(&io.lock)
     return succeeded
 
 
-cdef void stop(Courier* courier) noexcept nogil:
-    """End the threads and drop the jobs that have not begun. The next job starts them again."""
-    lock(&courier.lock)
-    courier.stopping = True
-    while courier.first != NULL:
-        courier.first.state = NO_JOB
-        dequeue(courier, courier.first)
-    pthread_cond_broadcast(&courier.job_queued)
-    unlock(&courier.lock)
-    while courier.started:
-        courier.started -= 1
-        _os.pthread_join(courier.threads[courier.started], NULL)
-    courier.stopping = False
+cdef void stop(IoThreads* io) noexcept nogil:
+    """End the threads and drop the requests that have not begun. The next request starts them again."""
+    lock(&io.lock)
+    io.stopping = True
+    while io.first != NULL:
+        io.first.state = IDLE
+        dequeue(io, io.first)
+    pthread_cond_broadcast(&io.queued)
+    unlock(&io.lock)
+    while io.started:
+        io.started -= 1
+        _os.pthread_join(io.threads[io.started], NULL)
+    io.stopping = False

@@ -4,14 +4,14 @@ cdef enum:
     GAPS = 32
 
 
-cdef struct History:
+cdef struct UseHistory:
     uint64_t last_use  # 0: never used
     uint64_t predicted  # 0: not worked out since the last use
     uint64_t count  # gaps recorded so far; the ring keeps the latest
     uint32_t gaps[GAPS]
 
 
-cdef inline void record_use(History* history, uint64_t now) noexcept nogil:
+cdef inline void record_use(UseHistory* history, uint64_t now) noexcept nogil:
     if history.last_use:
         history.gaps[history.count % GAPS] = <uint32_t>min(now - history.last_use, <uint64_t>0xFFFFFFFF)
         history.count += 1
@@ -19,4 +19,4 @@ cdef inline void record_use(History* history, uint64_t now) noexcept nogil:
     history.predicted = 0
 
 
-cdef uint64_t next_use(History* history, uint64_t now) noexcept nogil
+cdef uint64_t next_use(UseHistory* history, uint64_t now) noexcept nogil

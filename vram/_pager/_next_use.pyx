@@ -7,7 +7,7 @@ evicts each frame just before it is needed.
 from libc.stdint cimport uint32_t, uint64_t
 
 
-cdef inline uint32_t gap(History* history, unsigned age) noexcept nogil:
+cdef inline uint32_t gap(UseHistory* history, unsigned age) noexcept nogil:
     return history.gaps[(history.count - 1 - age) % GAPS]
 
 
@@ -15,7 +15,7 @@ cdef inline bint alike(uint32_t a, uint32_t b) noexcept nogil:
     return max(a, b) - min(a, b) <= max(a, b) // 8
 
 
-cdef uint32_t next_gap(History* history) noexcept nogil:
+cdef uint32_t next_gap(UseHistory* history) noexcept nogil:
     """What followed the longest earlier match of the latest gaps; the latest gap if nothing matches."""
     cdef unsigned known = min(history.count, <uint64_t>GAPS), shift, length, longest = 0, period = 1
     for shift in range(1, known):
@@ -27,7 +27,7 @@ cdef uint32_t next_gap(History* history) noexcept nogil:
     return gap(history, period - 1)
 
 
-cdef uint64_t next_use(History* history, uint64_t now) noexcept nogil:
+cdef uint64_t next_use(UseHistory* history, uint64_t now) noexcept nogil:
     if history.predicted == 0:
         history.predicted = history.last_use + (next_gap(history) if history.count else 0)
     if history.predicted >= now:

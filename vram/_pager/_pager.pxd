@@ -2,7 +2,7 @@ from libc.stdint cimport uint64_t
 
 from vram._base._api cimport vram_error
 from vram._pager._arena cimport PRIVATE, Arena, Frame, FrameList, append, in_ram, remove
-from vram._pager._io_threads cimport Courier
+from vram._pager._io_threads cimport IoThreads
 from vram._pager._frames cimport Frames
 from vram._pager._page_cache cimport PageCache
 from vram._pager._prefetch cimport Prefetcher
@@ -23,7 +23,7 @@ cdef struct Pager:
     bint has_idle_shared  # a shared window has been unpinned since the last trim
     uint64_t clock
     uint64_t hits, misses, wait_nanoseconds
-    Courier writer
+    IoThreads writer
     Prefetcher prefetcher
     PageCache page_cache
 

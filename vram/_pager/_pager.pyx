@@ -52,9 +52,9 @@ cdef inline bint unlist(Pager* pager, Frame* frame) noexcept nogil:
         return False
     remove(&pager.leaving, frame)
     frame.leaving = False
-    if not frame.job.submitted:
+    if not frame.request.submitted:
         return False
-    cdef bint saved = _io_threads.take_back(&pager.writer, &frame.job)
+    cdef bint saved = _io_threads.take_back(&pager.writer, &frame.request)
     _frames.note_written(&pager.frames, frame)
     return saved
 
@@ -87,13 +87,13 @@ cdef void write_behind(Pager* pager) noexcept nogil:
         append(&pager.leaving, frame)
         frame.leaving = True
         if frame.state == PRIVATE and not _frames.prepare_file(&pager.frames, frame, &ignored):
-            _io_threads.submit(&pager.writer, &frame.job, frame.arena.fd, file_offset(frame), frame.address)
+            _io_threads.submit(&pager.writer, &frame.request, frame.arena.fd, file_offset(frame), frame.address)
 
 
-cdef void drop_cached(Pager* pager, Frame* heir) noexcept nogil:
+cdef void drop_cached(Pager* pager, Frame* recipient) noexcept nogil:
     cdef Frame* frame = pager.cached.oldest
     remove(&pager.cached, frame)
-    _frames.make_empty(&pager.frames, frame, heir)
+    _frames.make_empty(&pager.frames, frame, recipient)
 
 
 cdef inline int close_window(Pager* pager, Frame* frame, vram_error* error) noexcept nogil:
@@ -105,10 +105,10 @@ cdef inline int close_window(Pager* pager, Frame* frame, vram_error* error) noex
     return _frames.keep_writes(&pager.frames, frame, error)
 
 
-cdef int evict(Pager* pager, Frame* heir, vram_error* error) noexcept nogil:
+cdef int evict(Pager* pager, Frame* recipient, vram_error* error) noexcept nogil:
     """Take one unpinned frame out of RAM. There must be one."""
     if pager.cached.length:
-        drop_cached(pager, heir)
+        drop_cached(pager, recipient)
         return 0
     cdef Frame* frame = pager.leaving.oldest if pager.leaving.length else choose_victim(pager)
     cdef bint saved = unlist(pager, frame)
@@ -118,7 +118,7 @@ cdef int evict(Pager* pager, Frame* heir, vram_error* error) noexcept nogil:
         append(&pager.idle, frame)
         return -1
     pager.writing_out |= frame.state == PRIVATE
-    _frames.make_spilled(&pager.frames, frame, heir)
+    _frames.make_spilled(&pager.frames, frame, recipient)
     _page_cache.admit(&pager.page_cache, frame, pager.clock)
     _prefetch.expect(&pager.prefetcher, frame, pager.clock)
     return 0
@@ -129,10 +129,10 @@ cdef inline void stop_expecting(Pager* pager, Frame* frame) noexcept nogil:
     _page_cache.withdraw(&pager.page_cache, frame)
 
 
-cdef int shrink(Pager* pager, size_t room, Frame* heir, vram_error* error) noexcept nogil:
+cdef int shrink(Pager* pager, size_t room, Frame* recipient, vram_error* error) noexcept nogil:
     """Evict until `room` more frames fit the budget, or only pinned ones are left."""
     while pager.frames.resident + room > pager.limit and evictable(pager):
-        if evict(pager, heir if pager.frames.resident + room == pager.limit + 1 else NULL, error):
+        if evict(pager, recipient if pager.frames.resident + room == pager.limit + 1 else NULL, error):
             return -1
     return 0
 

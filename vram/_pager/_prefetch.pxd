@@ -1,14 +1,14 @@
 from libc.stdint cimport uint64_t
 
 from vram._pager._arena cimport Frame
-from vram._pager._io_threads cimport Courier
+from vram._pager._io_threads cimport IoThreads
 
 cdef enum:
     AHEAD = 64  # frames that may have been fetched and not yet used
 
 
 cdef struct Prefetcher:
-    Courier readers
+    IoThreads readers
     Frame** waiting  # a binary heap by `due`, from index 1
     size_t count, capacity
     Frame* ahead[AHEAD]  # a ring; NULL where the frame has been used

@@ -9,17 +9,17 @@ from libc.stdlib cimport free, realloc
 from vram._base cimport _os
 from vram._pager cimport _io_threads
 from vram._pager._arena cimport Frame, file_offset
-from vram._pager._io_threads cimport MOST_THREADS, Job
+from vram._pager._io_threads cimport MOST_THREADS, IoRequest
 from vram._pager._next_use cimport next_use
 
 cdef enum:
     PATIENCE = 64  # pins by which a frame may be late before its prediction is given up
 
 
-cdef int read_ahead(Job* job, size_t nbytes) noexcept nogil:
+cdef int read_ahead(IoRequest* request, size_t nbytes) noexcept nogil:
     # Through the window, because a fault there reads a huge page, where posix_fadvise reads small ones.
-    cdef int failure = _os.populate(job.address, nbytes)
-    _os.depopulate(job.address, nbytes, job.fd, job.offset)
+    cdef int failure = _os.populate(request.address, nbytes)
+    _os.depopulate(request.address, nbytes, request.fd, request.offset)
     return failure
 
 
@@ -75,16 +75,16 @@ cdef void expect(Prefetcher* prefetcher, Frame* frame, uint64_t now) noexcept no
 
 cdef void fetch(Prefetcher* prefetcher, Frame* frame) noexcept nogil:
     """Start reading a frame, unless that has begun or the page cache has it."""
-    if not frame.job.submitted and frame.arena.windowed[frame - frame.arena.frames] and _os.is_cold(frame.address):
-        _io_threads.submit(&prefetcher.readers, &frame.job, frame.arena.fd, file_offset(frame), frame.address)
+    if not frame.request.submitted and frame.arena.windowed[frame - frame.arena.frames] and _os.is_cold(frame.address):
+        _io_threads.submit(&prefetcher.readers, &frame.request, frame.arena.fd, file_offset(frame), frame.address)
 
 
 cdef void hurry(Prefetcher* prefetcher, Frame* frame) noexcept nogil:
     """A frame is about to be needed."""
-    cdef bint found_cached = frame.ahead_at and not frame.job.submitted
+    cdef bint found_cached = frame.ahead_at and not frame.request.submitted
     cdef size_t i
     fetch(prefetcher, frame)
-    if found_cached and frame.job.submitted:  # the system has dropped it since, and perhaps the next ones too
+    if found_cached and frame.request.submitted:  # the system has dropped it since, and perhaps the next ones too
         for i in range(prefetcher.oldest, prefetcher.newest):
             if prefetcher.ahead[i % AHEAD] != NULL:
                 fetch(prefetcher, prefetcher.ahead[i % AHEAD])
@@ -97,7 +97,7 @@ cdef void forget(Prefetcher* prefetcher, Frame* frame) noexcept nogil:
     if frame.ahead_at:
         prefetcher.ahead[frame.ahead_at - 1] = NULL
         frame.ahead_at = 0
-    _io_threads.take_back(&prefetcher.readers, &frame.job)
+    _io_threads.take_back(&prefetcher.readers, &frame.request)
 
 
 cdef void advance(Prefetcher* prefetcher, uint64_t now) noexcept nogil:

@@ -24,7 +24,7 @@ _KINDS = {name: int(kind) for name, kind in OpType.__members__.items()}
 
 @functools.cache
 def native(name: str) -> Callable[..., Any]:
-    """An op of csrc/collectives.cpp, without the wrapper that searches its arguments for a tracer's objects."""
+    """An op of csrc/runtime/collectives.cpp, without the wrapper that searches its arguments for a tracer's objects."""
     function: Callable[..., Any] = getattr(torch.ops._vgpu, name).default._op
     return function
 

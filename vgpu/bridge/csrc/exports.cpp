@@ -3,14 +3,14 @@
 #include <ATen/core/CachingHostAllocator.h>
 #include <pthread.h>
 
-#include "card.h"
-#include "collectives.h"
-#include "generator.h"
-#include "kernel.h"
-#include "memory.h"
-#include "rules.h"
-#include "runtime.h"
-#include "views.h"
+#include "memory/ledger.h"
+#include "runtime/collectives.h"
+#include "runtime/generator.h"
+#include "dispatch/kernel.h"
+#include "memory/allocator.h"
+#include "card/rules.h"
+#include "core/install.h"
+#include "memory/host_view.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 

@@ -1,0 +1,18 @@
+// What a card's kernels take besides their results. vgpu/_cuda/temporaries knows the sizes.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "core/plan.h"
+
+namespace vgpu {
+
+bool may_take_scratch(const Plan& plan, c10::ArrayRef<c10::IValue> arguments);
+bool may_take_scratch(const Plan& plan, const at::Tensor& operand);
+inline bool may_take_scratch(const Plan&, const c10::Scalar&) { return false; }
+
+// Books them and refunds them, once the results exist. Raises if the card has no room.
+void book_scratch(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceIndex index,
+                  c10::ArrayRef<c10::IValue> results);
+
+}  // namespace vgpu

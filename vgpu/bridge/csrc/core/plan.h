@@ -1,0 +1,87 @@
+// What a kernel needs to know of its op, worked out once.
+#pragma once
+
+#include <ATen/core/function_schema.h>
+
+#include "host/aliases.h"
+#include "host/small_arithmetic.h"
+
+namespace vgpu {
+
+enum class Route : int32_t {
+  host,           // the CPU's kernel, on CPU aliases of the operands
+  device,         // the same kernel on the device tensors themselves: it only makes views, or calls other ops
+  host_by_entry,  // the host route once for each entry of its tensor lists, so that they are not all pinned at once
+};
+
+enum Condition : uint32_t { kAlways = 1, kDeterministic = 2, kSyncDebugging = 4, kMixedFloats = 8, kLarge = 32 };
+
+// When a card's kernel may take memory besides its results.
+enum class Scratch : int32_t { never, always, unless_dense, unless_contiguous };
+
+// What Python says of an op. _recipe.py has the same fields, and describes them.
+struct Recipe {
+  Route route = Route::host;
+  uint32_t checked_when = 0;
+  uint64_t any_device = 0;
+  uint64_t checked_dtypes = 0;
+  uint64_t widened_dtypes = 0;
+  uint64_t stand_in_dtypes = 0;
+  uint64_t wide_arguments = 0;
+  uint32_t wide_results = 0;
+  uint32_t host_results = 0;
+  int32_t right_factor = 0;
+  Scratch scratch = Scratch::never;
+  bool stand_in = false;
+  bool uses_blas = false;
+};
+
+constexpr uint64_t bit(c10::ScalarType dtype) { return uint64_t{1} << static_cast<int>(dtype); }
+
+// The dispatcher keeps our Python kernels under a key that no tensor has.
+constexpr c10::DispatchKeySet kStandInKeys(c10::DispatchKey::PrivateUse3);
+
+// Autograd and autocast have seen the op already, and must not see the ops that its kernel calls.
+constexpr c10::DispatchKeySet kAboveKernel =
+    c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
+
+enum class Kind : uint8_t { plain, tensors, device, generator, dtype };
+
+struct Parameter {
+  Kind kind = Kind::plain;
+  Access access = Access::read;
+  bool any_device = false;
+};
+
+struct Plan {
+  Plan(const c10::FunctionSchema& schema, c10::DispatchKey key, const Recipe& recipe)
+      : recipe(recipe),
+        cpu_keys(recipe.stand_in ? kStandInKeys : c10::DispatchKeySet(key_of(c10::toFunctionalityKey(key), c10::kCPU))),
+        arithmetic(arithmetic_of(schema.operator_name())) {
+    for (const c10::Argument& argument : schema.arguments()) {
+      const c10::Type* type = argument.real_type().get();
+      while (type->containedTypes().size() == 1) type = type->containedTypes()[0].get();  // optionals and lists
+      Parameter parameter;
+      if (type->kind() == c10::TypeKind::TensorType) parameter.kind = Kind::tensors;
+      if (type->kind() == c10::TypeKind::DeviceObjType) parameter.kind = Kind::device;
+      if (type->kind() == c10::TypeKind::GeneratorType) parameter.kind = Kind::generator;
+      if (type->kind() == c10::TypeKind::ScalarTypeType &&
+          (argument.name() == "dtype" || argument.name() == "input_dtype"))
+        parameter.kind = Kind::dtype;
+      if (argument.alias_info() && argument.alias_info()->isWrite()) {
+        parameter.access = argument.is_out() ? Access::out : Access::write;
+      }
+      parameter.any_device = parameters.size() < 64 && recipe.any_device >> parameters.size() & 1;
+      parameters.push_back(parameter);
+    }
+  }
+
+  Recipe recipe;
+  c10::DispatchKeySet cpu_keys;  // select the kernel that the CPU would run
+  Arithmetic arithmetic;
+  std::vector<Parameter> parameters;
+  // The positions of 0-dim CPU inputs that CUDA's rules last allowed.
+  std::shared_ptr<std::atomic<uint64_t>> allowed_scalars = std::make_shared<std::atomic<uint64_t>>();
+};
+
+}  // namespace vgpu

@@ -1,0 +1,85 @@
+// Device memory: torch storages whose bytes are vram blocks.
+#pragma once
+
+#include <c10/core/StorageImpl.h>
+
+#include "core/devices.h"
+#include "memory/overdraft.h"
+
+namespace vgpu {
+
+// Under `vgpu fit`, the bytes of a larger storage are never touched. See card/dry_run.h.
+inline size_t largest_computed = SIZE_MAX;
+
+c10::Allocator* device_allocator();
+
+// Every device storage owns a block, even an empty one, so that it knows its pool.
+inline void* block_of(const c10::StorageImpl& storage) {
+  return storage.data_ptr().get_deleter() == vram.free ? storage.data_ptr().get_context() : nullptr;
+}
+
+inline void* pool_of(const c10::StorageImpl& storage) {
+  void* block = block_of(storage);
+  return block ? vram.pool_of(block) : nullptr;
+}
+
+inline c10::DataPtr own_block(void* block, c10::DeviceIndex index) {
+  return {vram.address(block), block, vram.free, c10::Device(device_type, index)};
+}
+
+c10::DataPtr allocate_in(void* pool, c10::DeviceIndex index, size_t nbytes);
+// A new block that holds a copy of host bytes.
+c10::DataPtr copy_into(void* pool, c10::DeviceIndex index, const void* source, size_t nbytes);
+// Copies a piece at a time, to stay within the RAM budget. `source_block` is null for host memory, and else starts at
+// `source`.
+void copy_bytes(void* target_block, const char* source, void* source_block, size_t nbytes);
+void record_stream(const c10::DataPtr& data, c10::Stream stream);
+void resize_storage(c10::StorageImpl& storage, size_t nbytes);
+
+// Loading and saving pass each tensor through a CPU buffer. glibc often fails to reuse such aligned buffers, and
+// its heap grows toward the size of the model. So while a pool is spilling, transfers make it hand memory back.
+void note_transfer(void* pool, size_t nbytes);
+
+// Holds part of a block in RAM.
+class Pin {
+ public:
+  Pin(void* block, size_t offset, size_t nbytes, int mode)
+      : block_(block), offset_(offset), nbytes_(nbytes), is_written_(mode & VRAM_WRITE) {
+    vram_error error;
+    int outcome = vram.pin(block, offset, nbytes, mode, &error);
+    if (C10_UNLIKELY(outcome < 0)) outcome = pin_over_budget(mode, error);
+    is_mapped_ = outcome;
+  }
+  Pin(Pin&& other) noexcept
+      : block_(std::exchange(other.block_, nullptr)),
+        offset_(other.offset_),
+        nbytes_(other.nbytes_),
+        is_written_(other.is_written_),
+        is_mapped_(other.is_mapped_) {}
+  ~Pin() {
+    if (block_) release(/*trim=*/true);
+  }
+
+  void* pool() const { return vram.pool_of(block_); }
+  void release(bool trim) { vram.unpin(std::exchange(block_, nullptr), offset_, nbytes_, trim); }
+
+  // Mapped from the spill file, so that the system may read the bytes again while they are in use.
+  bool is_mapped() const { return is_mapped_; }
+  // Raises if the disk has lost the data.
+  void verify() const;
+  // The bytes may have been computed from lost data.
+  void discredit_writes() const {
+    if (is_written_) vram.mark_lost(block_);
+  }
+
+ private:
+  int pin_over_budget(int mode, vram_error& error);
+
+  void* block_;
+  size_t offset_, nbytes_;
+  bool is_written_, is_mapped_;
+};
+
+Pin pin_storage(const c10::StorageImpl& storage, size_t begin, size_t end, int mode);
+
+}  // namespace vgpu

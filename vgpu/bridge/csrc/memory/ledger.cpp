@@ -1,0 +1,105 @@
+#include "memory/ledger.h"
+
+#include <c10/core/Allocator.h>
+
+#include <map>
+
+namespace torch::autograd {
+TORCH_API int get_current_graph_task_id();  // its header takes seconds to compile
+}
+
+namespace vgpu {
+namespace {
+
+// A thread borrows a cuBLAS handle and returns it when it ends. Handle 0 is that of the card's autograd thread.
+struct BlasHandle {
+  BlasHandle() {
+    std::lock_guard lock(tables_mutex);
+    number = std::ranges::find(taken, false) - taken.begin();
+    if (number == taken.size()) taken.emplace_back();
+    taken[number] = true;
+  }
+  ~BlasHandle() {
+    std::lock_guard lock(tables_mutex);
+    taken[number] = false;
+  }
+
+  static inline auto& taken = *new std::vector<bool>{true};
+  size_t number;
+};
+
+struct Workspace {
+  void* entry = nullptr;
+  size_t size = 0;
+};
+using Workspaces = std::map<std::tuple<c10::DeviceIndex, size_t, c10::StreamId>, Workspace>;
+auto& blas_workspaces = *new Workspaces;
+auto& blas_lt_workspaces = *new Workspaces;
+
+constexpr size_t kUnchosen = SIZE_MAX;
+std::atomic<size_t> blas_workspace_size;
+size_t (*choose_blas_workspace_size)();
+
+void book_workspace(Workspaces& workspaces, c10::DeviceIndex index, size_t size) {
+  const auto own_handle = [] {
+    static thread_local const BlasHandle handle;
+    return handle.number;
+  };
+  const c10::StreamId stream = current_stream(index);
+  const Workspaces::key_type key(index, torch::autograd::get_current_graph_task_id() == -1 ? own_handle() : 0, stream);
+  std::unique_lock lock(tables_mutex);
+  if (workspaces[key].size >= size) return;
+  lock.unlock();  // the ledger may want the GIL
+  vram_error error;
+  void* entry = vram.book(ledgers[index], size, stream, &error);
+  if (!entry) raise(error);
+  if (on_blas_workspace) on_blas_workspace(index);
+  lock.lock();
+  const Workspace earlier = std::exchange(workspaces[key], {entry, size});
+  lock.unlock();
+  if (earlier.entry) vram.refund(earlier.entry);
+}
+
+void tell_profiler(void* ledger, void* address, int64_t change, size_t allocated, size_t reserved) {
+  if (C10_LIKELY(!c10::memoryProfilingEnabled())) return;
+  const c10::DeviceIndex index = std::ranges::find(ledgers, ledger) - ledgers;
+  if (index < kMaxDevices) c10::reportMemoryUsageToProfiler(address, change, allocated, reserved, {c10::kCUDA, index});
+}
+
+}  // namespace
+
+bool has_room(void* pool, c10::DeviceIndex index, size_t nbytes) {
+  vram_error error;
+  if (ledgers[index] && vram.ledger_room(ledgers[index], nbytes, current_stream(index), &error)) return false;
+  return vram.check_room(pool, nbytes, &error) == 0;
+}
+
+void book_blas_workspace(c10::DeviceIndex index) {
+  size_t size = blas_workspace_size;
+  if (C10_UNLIKELY(size == kUnchosen)) blas_workspace_size = size = choose_blas_workspace_size();
+  book_workspace(blas_workspaces, index, size);
+}
+
+void book_blas_lt_workspace(c10::DeviceIndex index, size_t nbytes) {
+  book_workspace(blas_lt_workspaces, index, nbytes);
+}
+
+void size_blas_workspaces(size_t (*choose)()) {
+  choose_blas_workspace_size = choose;
+  blas_workspace_size = kUnchosen;
+}
+
+void clear_blas_workspaces() {
+  for (Workspaces* workspaces : {&blas_workspaces, &blas_lt_workspaces}) {
+    std::unique_lock lock(tables_mutex);
+    const Workspaces cleared = std::exchange(*workspaces, {});
+    lock.unlock();
+    for (const auto& [key, workspace] : cleared) {
+      if (workspace.entry) vram.refund(workspace.entry);
+    }
+  }
+}
+
+void install_memory_profiling() { vram.watch_ledgers(tell_profiler); }
+
+}  // namespace vgpu

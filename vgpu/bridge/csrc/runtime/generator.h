@@ -1,0 +1,26 @@
+// Random numbers. A device's generator hands each op a CPU generator to draw from.
+#pragma once
+
+#include <ATen/core/Generator.h>
+
+#include "core/devices.h"
+
+namespace vgpu {
+
+struct DeviceGenerator : c10::GeneratorImpl {
+  // With the CPU's dispatch key, it does not draw an op on CPU tensors here, and torch refuses it by name.
+  explicit DeviceGenerator(c10::DeviceIndex index)
+      : GeneratorImpl({device_type, index}, c10::DispatchKeySet(c10::DispatchKey::CPU)) {}
+
+  virtual at::Generator engine() = 0;
+};
+
+at::Generator new_generator(c10::DeviceIndex index);
+at::Generator new_card_generator(c10::DeviceIndex index);
+// Python makes the default generators, so that it has them as objects.
+void set_default_generator(c10::GeneratorImpl* generator);
+const at::Generator& default_generator(c10::DeviceIndex index);
+// The CPU generator for one op.
+at::Generator engine_of(const at::Generator& generator);
+
+}  // namespace vgpu

@@ -1,0 +1,96 @@
+// The current device, streams and events. Every op is done when it returns, so a stream is only a name
+// and an event is only a time.
+#include <c10/core/AutogradState.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <atomic>
+#include <chrono>
+
+#include "memory/allocator.h"
+#include "core/install.h"
+
+namespace vgpu {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+struct Event {
+  c10::DeviceIndex device;
+  Clock::time_point time;
+};
+
+c10::Stream stream_on(c10::Device device, c10::StreamId id) {
+  return c10::Stream(c10::Stream::UNSAFE, c10::Device(device_type, resolve(device.index())), id);
+}
+
+struct Guard final : c10::impl::DeviceGuardImplInterface {
+  c10::DeviceType type() const override { return device_type; }
+  c10::DeviceIndex deviceCount() const noexcept override { return device_count(); }
+  c10::DeviceCapability getDeviceCapability(c10::Device) const override {
+    c10::DeviceCapability capability;
+    auto& types = capability.capability_data.supported_scalar_types;
+    types.has_QInt8 = types.has_QUInt8 = types.has_QInt32 = types.has_QUInt4x2 = types.has_QUInt2x4 = 0;
+    return capability;
+  }
+
+  c10::Device getDevice() const override { return {device_type, this_thread.device}; }
+  void setDevice(c10::Device device) const override { this_thread.device = resolve(device.index()); }
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    if (device.has_index() && device.index() < device_count()) this_thread.device = device.index();
+  }
+  c10::Device exchangeDevice(c10::Device device) const override {
+    return {device_type, std::exchange(this_thread.device, resolve(device.index()))};
+  }
+  void synchronizeDevice(c10::DeviceIndex index) const override { resolve(index); }
+
+  c10::Stream getStream(c10::Device device) const override {
+    // Autograd asks this before it picks a thread for a node. See _backend/autograd.py for why it must not;
+    // this covers the backward passes that start in C++.
+    c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+    return stream_on(device, current_streams[resolve(device.index())]);
+  }
+  c10::Stream getDefaultStream(c10::Device device) const override { return stream_on(device, 0); }
+  c10::Stream getNewStream(c10::Device device, int priority) const override {
+    static std::atomic<c10::StreamId> made[kMaxDevices][4];
+    const int index = resolve(device.index()), level = std::clamp(-priority, 0, 3);
+    const c10::StreamId number = made[index][level]++;
+    // A card hands out 32 streams of each priority in turn. _cuda/streams.py reads the level from the id.
+    return stream_on(device, ((is_cuda() ? number % 32 : number) + 1) << 12 | index << 8 | level << 4);
+  }
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool urgent) const override {
+    return getNewStream(device, urgent ? -3 : 0);
+  }
+  void* getStreamNativeHandle(c10::Stream stream) const override { return reinterpret_cast<void*>(stream.id()); }
+  bool isStreamCapturing(const c10::Stream&) const { return false; }  // overrides from torch 2.12 on
+  void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
+    record_stream(data, stream);
+  }
+  c10::Stream exchangeStream(c10::Stream stream) const override {
+    if (stream.id()) streams_were_changed = true;
+    return stream_on(stream.device(), std::exchange(current_streams[resolve(stream.device_index())], stream.id()));
+  }
+  bool queryStream(const c10::Stream&) const override { return true; }
+  void synchronizeStream(const c10::Stream&) const override {}
+
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex index, c10::EventFlag) const override {
+    TORCH_CHECK(!is_cuda() || index == -1 || index == stream.device_index(), "Event device index ", +index,
+                " does not match recording stream's device index ", +stream.device_index(), ".");
+    if (!*event) *event = new Event;
+    *static_cast<Event*>(*event) = {stream.device_index(), Clock::now()};
+  }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
+  void block(void*, const c10::Stream&) const override {}
+  bool queryEvent(void*) const override { return true; }
+  void synchronizeEvent(void*) const override {}
+  double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
+    const Event &first = *static_cast<Event*>(start), &last = *static_cast<Event*>(end);
+    if (is_cuda() && first.device != last.device) raise_cuda_error(400, "invalid resource handle");
+    return std::chrono::duration<double, std::milli>(last.time - first.time).count();
+  }
+};
+
+}  // namespace
+
+void install_guard() { c10::impl::DeviceGuardImplRegistrar(device_type, new Guard); }
+
+}  // namespace vgpu
