@@ -106,17 +106,18 @@ def host_view(tensor: torch.Tensor, *, readonly: bool = False) -> Iterator[np.nd
         raise TypeError(f"host_view takes a tensor on the virtual device, not {type(tensor).__name__}")
     if not isinstance(tensor, VGPUTensor):
         raise ValueError(f"host_view takes a tensor on the virtual device, not on {tensor.device}: use tensor.numpy()")
-    from vgpu._backend import exchange, loans
+    from vgpu._backend import host_view
+    from vgpu._backend.adapters import dlpack
 
-    exchange.check_has_plain_memory(tensor, ValueError)
+    dlpack.check_has_plain_memory(tensor, ValueError)
     if tensor._is_zerotensor():  # autograd's zeros have no memory, and must stay zeros
         tensor, readonly = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device), True
-    alias = loans.lend(tensor, writable=not readonly)
+    alias = host_view.lend(tensor, writable=not readonly)
     try:
         with torch._C._DisableTorchDispatch():
             array = alias.numpy()
     except TypeError:
-        loans.unpin(alias)
+        host_view.unpin(alias)
         raise TypeError(
             f"numpy has no dtype for {tensor.dtype}: pass tensor.view(torch.uint{8 * tensor.itemsize}) to get its bits"
         ) from None
@@ -126,4 +127,4 @@ def host_view(tensor: torch.Tensor, *, readonly: bool = False) -> Iterator[np.nd
         yield array
     finally:
         array.flags.writeable = False  # the pager would not know of a write
-        loans.unpin(alias)
+        host_view.unpin(alias)

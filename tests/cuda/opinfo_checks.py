@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.device.compare import copy_to, seed, tensors
-from vgpu._cuda.widening import SLOW_HALVES
+from vgpu._cuda.kernels.widening import SLOW_HALVES
 
 WIDER = {torch.half: torch.float32, torch.bfloat16: torch.float32, torch.chalf: torch.cfloat, torch.bool: torch.uint8}
 # As a share of the largest value in the result, or of 0.1 where terms have cancelled.

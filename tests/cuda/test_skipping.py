@@ -10,7 +10,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from tests.cuda.opinfo_checks import samples, some
 from tests.cuda.test_opinfo import full_name
 from tests.device.compare import tensors
-from vgpu._fit import shapes
+from vgpu._fit import dry_run
 from vgpu.bridge._library import library
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -44,8 +44,8 @@ def booked(op, args, kwargs):
 
 @pytest.mark.parametrize("op", [op for op in op_db if not LEFT_OUT.search(op.full_name)], ids=full_name)
 def test_a_skipped_op_books_what_a_computed_one_does(op):
-    shapes.worst_cases.clear()
-    shapes._routing = None
+    dry_run.worst_cases.clear()
+    dry_run._routing = None
     has_own_half_path = re.search("norm|loss|softmax|attention|conv|mm", op.name)
     for dtype in op.supported_dtypes("cuda") & {torch.float32, *([torch.float16] if has_own_half_path else [])}:
         needs_grad = op.supports_autograd and dtype in op.supported_backward_dtypes("cuda")
@@ -54,4 +54,4 @@ def test_a_skipped_op_books_what_a_computed_one_does(op):
             computed = booked(op, args, kwargs)
             with skipping_everything():
                 skipped = booked(op, args, kwargs)
-            assert skipped == computed or (shapes.worst_cases and skipped[1] >= computed[1]), f"{skipped} {computed}"
+            assert skipped == computed or (dry_run.worst_cases and skipped[1] >= computed[1]), f"{skipped} {computed}"

@@ -10,7 +10,7 @@ import pytest
 
 from tests.helpers import GiB, MiB, vgpu_command
 from tests.report.snapshots import as_torch_writes, fragment_until_it_fails, recording_ledger
-from vgpu._report import pickles
+from vgpu._report.recording import pickles
 from vgpu.cli import main
 
 

@@ -6,8 +6,8 @@ from tests.helpers import GiB, MiB
 from tests.ledger.books import stat
 from tests.report.snapshots import recording_ledger, train
 from vgpu._cards import CARDS
-from vgpu._report import page, text
 from vgpu._report.build import from_ledger
+from vgpu._report.render import page, text
 from vram._ledger._ledger_handles import Ledger
 
 T4 = CARDS["t4"]

@@ -5,20 +5,8 @@ import threading
 import torch
 from torch.utils import backend_registration
 
-from vgpu._backend import (
-    autograd,
-    composites,
-    custom_factories,
-    device_module,
-    exchange,
-    libraries,
-    optimizers,
-    pools,
-    rnn,
-    routes,
-    sharing,
-    tracing,
-)
+from vgpu._backend import adapters, autograd, composites, device_module, pools, rnn, routes
+from vgpu._backend.adapters import custom_factories, dlpack, optimizers, sharing, torch_compile
 from vgpu.bridge._library import library
 from vram import _handles
 
@@ -46,10 +34,10 @@ def install() -> None:
         routes.register(routes.choose(), "PrivateUse1")
         autograd.install()
         custom_factories.install()
-        exchange.install()
+        dlpack.install()
         optimizers.install()
         sharing.install()
-        tracing.install()
+        torch_compile.install()
         pools.add_device()
         _installed = True
-        libraries.install()
+        adapters.install()

@@ -163,7 +163,7 @@ def register(routes: Routes, backend: str) -> None:
 
 
 def _out_composites(routes: Routes) -> Routes:
-    """These write to `out` in steps. On the device route, a full disk cannot stop them halfway (csrc/memory/overdraft.h)."""
+    """These write to `out` in steps. On the device route, a full disk cannot stop them halfway."""
     return {
         (op, prefix): Recipe(Route.DEVICE)
         for op in ops_with("CompositeImplicitAutograd")

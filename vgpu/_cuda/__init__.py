@@ -59,9 +59,9 @@ def import_torch(execute: Callable[[], None]) -> None:
     gc.disable()  # imports make little garbage, and looking for it takes as long as all that we add
     try:
         execute()
-        from vgpu._cuda import finish
+        from vgpu._cuda import install
 
-        finish.install()
+        install.install()
     finally:
         sys.meta_path.remove(steps)
         if collects:

@@ -3,8 +3,9 @@
 import re
 import traceback
 
-from vgpu._cuda import cards, compiler
-from vgpu._fit import labels, ranks, settling, shapes
+from vgpu._cuda import cards
+from vgpu._cuda.adapters import inductor
+from vgpu._fit import dry_run, labels, ranks, settling
 from vgpu._fit.steps import Steps
 
 # No value of a tensor causes these.
@@ -28,21 +29,21 @@ def could_come_from_values(error: BaseException | None) -> bool:
         not re.search("/(torch|vgpu)/", place.filename) and (place.line or "").startswith("raise ")
         for place in traceback.extract_tb(error.__traceback__)[-1:]
     )
-    return is_scripts_check or bool(shapes.worst_cases or shapes.even_routings or shapes.computed)
+    return is_scripts_check or bool(dry_run.worst_cases or dry_run.even_routings or dry_run.computed)
 
 
 def of_run(steps: Steps, skipped: bool) -> list[str]:
     notes = ["An optimizer never stepped, so its state is not counted."] if steps.lacks_state else []
     if (leak := settling.leak(steps.usages)) > 0 and not settling.doubt_about_steps(steps.usages):
         notes.append(f"Each of the last steps kept another {leak:,} bytes on the card.")
-    if shapes.worst_cases:
+    if dry_run.worst_cases:
         notes.append(
             f"Some shapes depend on values that were skipped, so the worst case was taken for "
-            f"{', '.join(sorted(shapes.worst_cases))}. --compute gives the real ones."
+            f"{', '.join(sorted(dry_run.worst_cases))}. --compute gives the real ones."
         )
-    if shapes.even_routings:
+    if dry_run.even_routings:
         notes.append(
-            f"Masks over the picks of a topk were taken for those of {max(shapes.even_routings)} experts, and as a "
+            f"Masks over the picks of a topk were taken for those of {max(dry_run.even_routings)} experts, and as a "
             "likely worst case each got twice an even share. --compute gives the real shares."
         )
     if labels.without_gradients and skipped:
@@ -50,9 +51,9 @@ def of_run(steps: Steps, skipped: bool) -> list[str]:
             f"{len(labels.without_gradients)} of the optimizer's parameters never got a gradient. If a branch on "
             "skipped values left them out, the real peak is higher: --compute tells."
         )
-    if shapes.computed:
-        notes.append(f"These ops have no shape function, and ran on zeros: {', '.join(sorted(shapes.computed))}.")
-    if compiler.say_once.cache_info().currsize:
+    if dry_run.computed:
+        notes.append(f"These ops have no shape function, and ran on zeros: {', '.join(sorted(dry_run.computed))}.")
+    if inductor.say_once.cache_info().currsize:
         notes.append("torch.compile's graphs ran unfused. On a card, fusing usually lowers the peak.")
     if ranks.made:
         notes.append(f"This is one rank of {ranks.made[0]}. NCCL's own buffers are not counted.")

@@ -19,9 +19,9 @@ from typing import Any
 from vgpu._cards import CARDS, Card
 from vgpu._cuda import cards
 from vgpu._cuda.runtime import devices
-from vgpu._report import origins
-from vgpu._report.snapshot import Frame
-from vgpu._report.verdicts import Difference
+from vgpu._report.analysis import origins
+from vgpu._report.analysis.verdicts import Difference
+from vgpu._report.recording.snapshot import Frame
 
 differences: defaultdict[str, Difference] = defaultdict(Difference)  # by the card's key
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from vgpu._report.wording import in_units
+from vgpu._report.render.wording import in_units
 
 _STEADY_STEPS = 3
 _LONG_STRETCH = 10  # steps that repeat, after which it no longer matters how many did not

@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from vgpu._backend import autograd
 from vgpu._cuda import cards
-from vgpu._fit import labels, notes, offload, other_cards, ranks, settling, shapes
+from vgpu._fit import dry_run, labels, notes, offload, other_cards, ranks, settling
 from vgpu._fit.job import Job, current
 from vgpu._fit.settling import Usage
 from vgpu._fit.steps import Steps
@@ -166,7 +166,7 @@ def install() -> None:
     job = current()
     watch = _Watch(job)
     if not job.compute:
-        library().vgpu_set_largest_computed(shapes.LARGEST_COMPUTED)
+        library().vgpu_set_largest_computed(dry_run.LARGEST_COMPUTED)
     for ledger in cards.ledgers:
         ledger.record_history("all", "alloc")
     # The report needs the whole history, so the script cannot end it.

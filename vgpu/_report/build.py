@@ -6,12 +6,13 @@ import gc
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from vgpu._cards import Card
-from vgpu._report import origins, peak, recorded, replay, snapshot, verdicts
-from vgpu._report.recording import Action, Recording, read_recording
+from vgpu._report.analysis import origins, peak, recorded, replay, verdicts
+from vgpu._report.analysis.run import Failure, Run
+from vgpu._report.analysis.verdicts import Difference
+from vgpu._report.recording import snapshot
+from vgpu._report.recording.steps import Action, Recording, read_recording
+from vgpu._report.render.wording import in_units
 from vgpu._report.report import DEFAULT_MARGIN, FailedRequest, Margin, Report, Verdict
-from vgpu._report.run import Failure, Run
-from vgpu._report.verdicts import Difference
-from vgpu._report.wording import in_units
 from vram._ledger import _ledger_handles, _ledger_replay
 from vram._ledger._alloc_conf import Settings
 from vram._ledger._ledger_handles import Ledger

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from vgpu._sandbox.guard import Script
 from vgpu._sandbox.linux import Unavailable
-from vgpu._sandbox.scratch import Scratch
+from vgpu._sandbox.run_folder import Scratch
 from vgpu._sandbox.supervisor import Outcome, supervise
 
 __all__ = ["Outcome", "Sandbox", "Unavailable"]

@@ -14,7 +14,7 @@ from vgpu._sandbox.caches import Caches
 from vgpu._sandbox.guard import Script, Task
 from vgpu._sandbox.layers import Layer
 from vgpu._sandbox.linux import Unavailable, is_inside
-from vgpu._sandbox.scratch import Scratch
+from vgpu._sandbox.run_folder import Scratch
 
 
 class Outcome(NamedTuple):

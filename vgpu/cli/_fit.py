@@ -37,11 +37,10 @@ from typing import NoReturn
 from vgpu import _activation, _machine
 from vgpu._fit import runner, summary
 from vgpu._fit.job import Job
-from vgpu._report import output
 from vgpu._report.report import NO_VERDICT
 from vgpu._sandbox import Unavailable
 from vgpu.bridge._build import BridgeError, find_or_build
-from vgpu.cli import _options
+from vgpu.cli import _options, _output
 
 FAULT_STATUS = NO_VERDICT
 
@@ -72,7 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="let the script's writes to this file or folder through; may be repeated",
     )
-    output.add_arguments(parser)
+    _output.add_arguments(parser)
     _options.add_arguments(parser)
 
 
@@ -81,16 +80,16 @@ def _end(number: int, _: object) -> NoReturn:
 
 
 def _fail(arguments: argparse.Namespace, complaint: str) -> int:
-    output.complain(f"vgpu fit: {complaint}")
+    _output.complain(f"vgpu fit: {complaint}")
     fields = {**dict.fromkeys(("fits", "peak_allocated", "peak_reserved")), "ended": "cut_short", "error": complaint}
-    return output.emit(json.dumps(fields), NO_VERDICT) if arguments.json else NO_VERDICT
+    return _output.emit(json.dumps(fields), NO_VERDICT) if arguments.json else NO_VERDICT
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.steps is not None and arguments.steps < 1:
         arguments.parser.error(f"--steps must be 1 or more, not {arguments.steps}")
-    if complaint := output.objection(arguments.html):
-        return output.refuse(complaint)
+    if complaint := _output.objection(arguments.html):
+        return _output.refuse(complaint)
     ranks = 1 if arguments.gpus is None else arguments.gpus
     if not 1 <= ranks <= _MOST_RANKS:
         arguments.parser.error(f"--gpus must be from 1 to {_MOST_RANKS}, not {ranks}")
@@ -115,9 +114,9 @@ def run(arguments: argparse.Namespace) -> int:
             "Allow user namespaces or Landlock, or pass --keep / to run it unprotected.",
         )
     except OSError as error:
-        return output.refuse(f"cannot run {command[0]}: {error}")
+        return _output.refuse(f"cannot run {command[0]}: {error}")
     complaint = summary.failure(result)
     if ranks > machine.gpus and not result.joined_group:
         limit = f"--gpus {ranks} needs torch.distributed. A plain script gets at most {_machine.MAX_GPUS} cards."
-        return _fail(arguments, f"{complaint} {limit}") if complaint else output.refuse(limit)
-    return _fail(arguments, complaint) if complaint else output.show(summary.fullest(result), arguments)
+        return _fail(arguments, f"{complaint} {limit}") if complaint else _output.refuse(limit)
+    return _fail(arguments, complaint) if complaint else _output.show(summary.fullest(result), arguments)

@@ -21,8 +21,10 @@ import argparse
 from pathlib import Path
 
 from vgpu._cards import find_card
-from vgpu._report import build, output, pickles
+from vgpu._report import build
+from vgpu._report.recording import pickles
 from vgpu._report.report import NO_VERDICT
+from vgpu.cli import _output
 from vram._ledger import _alloc_conf
 
 FAULT_STATUS = NO_VERDICT
@@ -40,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--alloc-conf", metavar="SETTINGS", help="as in PYTORCH_CUDA_ALLOC_CONF (default: the file's own)"
     )
-    output.add_arguments(parser)
+    _output.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -48,19 +50,19 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         card = None if arguments.card is None else find_card(arguments.card)
     except ValueError as error:
-        return output.refuse(f"--card: {error}")
+        return _output.refuse(f"--card: {error}")
     try:
         settings = None if arguments.alloc_conf is None else _alloc_conf.parse(arguments.alloc_conf)
     except (ValueError, RuntimeError) as error:
-        return output.refuse(f"--alloc-conf: {error}")
+        return _output.refuse(f"--alloc-conf: {error}")
     if arguments.html and arguments.html.exists() and path.exists() and arguments.html.samefile(path):
-        return output.refuse("--html would overwrite the snapshot. Give the page a name of its own.")
-    if complaint := output.objection(arguments.html):
-        return output.refuse(complaint)
+        return _output.refuse("--html would overwrite the snapshot. Give the page a name of its own.")
+    if complaint := _output.objection(arguments.html):
+        return _output.refuse(complaint)
     try:
         report = build.from_snapshot(
             pickles.load(path), path.name, device=arguments.device, card=card, settings=settings
         )
     except pickles.SnapshotError as error:
-        return output.refuse(f"cannot replay {path}: {error}")
-    return output.show(report, arguments)
+        return _output.refuse(f"cannot replay {path}: {error}")
+    return _output.show(report, arguments)

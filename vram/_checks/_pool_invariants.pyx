@@ -95,7 +95,7 @@ cdef walk_frames(Arena* arena, count, list idle, list leaving, list cached, list
         count["reserved"] += <size_t>arena.reserved[i] << arena.frame_shift
         require(not arena.windowed[i] or i < arena.frames_in_file, "no window reaches past the file's end")
         require(frame.state == SPILLED or not (frame.waiting_at or frame.ahead_at), "only spilled frames are awaited")
-        require(not frame.request.submitted or frame.state == SPILLED or frame.leaving, "no request is on a frame in use")
+        require(not frame.request.submitted or frame.state == SPILLED or frame.leaving, "a frame in use has no I/O")
         count["awaited"] += (frame.waiting_at > 0) + (frame.ahead_at > 0)
         if frame.kept:
             require(frame.state == SPILLED, "only spilled frames are left in the page cache")

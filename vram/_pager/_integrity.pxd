@@ -2,7 +2,7 @@ from vram._pager._arena cimport Arena, Frame
 from vram._pager._io_threads cimport IoRequest
 
 
-# Writes a frame unless `request.checksum` says that the file has it, and leaves the file's checksum there. Needs no lock.
+# Writes a frame unless `request.checksum` shows that the file has it, and leaves the new checksum there. Needs no lock.
 cdef int write_changed(IoRequest* request, size_t nbytes) noexcept nogil
 
 # The caller holds the pool's lock. Finding a loss is no failure: it marks the blocks, whose next use raises.

@@ -6,8 +6,8 @@ from types import ModuleType
 import torch
 from wrapt import register_post_import_hook
 
-from vgpu._cuda.distributed import backend, budget, groups, kernels, leaving
-from vgpu._cuda.runtime import unsupported
+from vgpu._cuda import unsupported
+from vgpu._cuda.distributed import backend, budget, dispatch, groups, shutdown
 from vgpu.bridge._library import library
 
 
@@ -27,7 +27,7 @@ def install() -> None:
     for module in (torch._C._distributed_c10d, c10d, torch.distributed):
         vars(module).update(dict.fromkeys(["ProcessGroupNCCL", *variants], backend.ProcessGroupNCCL))
     groups.install()
-    kernels.install()
+    dispatch.install()
     budget.install()
-    leaving.install()
+    shutdown.install()
     register_post_import_hook(_refuse_symmetric_memory, "torch.distributed._symmetric_memory")

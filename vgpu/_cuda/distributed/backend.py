@@ -17,13 +17,12 @@ from typing import Any, NamedTuple
 import torch
 from torch._C._distributed_c10d import ErrorType, ProcessGroup, ProcessGroupGloo, Store, Work
 
-from vgpu._cuda import cards
+from vgpu._cuda import cards, unsupported
 from vgpu._cuda.distributed import budget, nan_check
 from vgpu._cuda.distributed.debugging import Comparer
-from vgpu._cuda.distributed.lanes import GRACE_SECONDS, Job, Lane, Step
-from vgpu._cuda.distributed.links import Link, Transfer
+from vgpu._cuda.distributed.p2p import Link, Transfer
+from vgpu._cuda.distributed.queues import GRACE_SECONDS, Job, Lane, Step
 from vgpu._cuda.distributed.transport import Gloo, all_gather_bytes, hang_up, on_gloo, unused_part
-from vgpu._cuda.runtime import unsupported
 
 TIMEOUT = timedelta(minutes=10)
 

@@ -12,7 +12,7 @@ import torch
 from torch._C._distributed_c10d import ProcessGroupGloo, Store
 
 from vgpu._cuda.distributed.transport import Gloo, all_gather_bytes, hang_up, unused_part
-from vgpu._cuda.dtypes import name_of
+from vgpu._cuda.ops.dtypes import name_of
 
 _FINGERPRINT_BYTES = 1024
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch._C._distributed_c10d import PrefixStore, ProcessGroup, ProcessGroupGloo, Work
 
-from vgpu._cuda.distributed import lanes
+from vgpu._cuda.distributed import queues
 from vgpu._cuda.distributed.backend import ProcessGroupNCCL
 from vgpu._cuda.distributed.debugging import Comparer, hash_tensors
 from vgpu._cuda.distributed.transport import unused_part
@@ -115,7 +115,7 @@ def _split_group(
 
 def _wait(original: Any, work: Work, *args: Any, **kwargs: Any) -> Any:
     succeeded = original(work, *args, **kwargs)
-    lanes.settle(work)
+    queues.settle(work)
     return succeeded
 
 
@@ -125,7 +125,7 @@ def _get_future(original: Any, work: Work) -> Any:
     Hooks such as PowerSGD start further collectives there, which must be in the same order on every rank.
     """
     if any(backend.collectives.holds(work) for backend in list(backends.values())):
-        lanes.settle(work)
+        queues.settle(work)
     return original(work)
 
 

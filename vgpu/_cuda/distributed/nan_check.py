@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.utils._pytree import tree_leaves
 
-from vgpu._cuda.distributed.lanes import Job
-from vgpu._cuda.runtime import errors
+from vgpu._cuda import errors
+from vgpu._cuda.distributed.queues import Job
 
 # Where each op has its inputs. Torch does not check the coalesced ones.
 _POSITIONS = {

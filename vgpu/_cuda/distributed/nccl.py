@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from vgpu._cuda.distributed.call import Call, as_bytes
-from vgpu._cuda.distributed.lanes import Step
-from vgpu._cuda.distributed.links import Transfer
+from vgpu._cuda.distributed.collective import Call, as_bytes
+from vgpu._cuda.distributed.p2p import Transfer
+from vgpu._cuda.distributed.queues import Step
 from vgpu._cuda.distributed.reductions import reduction_of
 
 _Tensors = Sequence[Tensor]

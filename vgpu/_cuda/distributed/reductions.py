@@ -8,8 +8,8 @@ import torch
 from torch._C._distributed_c10d import ReduceOp
 
 from vgpu._cuda import cards
-from vgpu._cuda.distributed.lanes import native
-from vgpu._cuda.dtypes import FLOAT8
+from vgpu._cuda.distributed.queues import native
+from vgpu._cuda.ops.dtypes import FLOAT8
 
 _Kind: Any = ReduceOp.RedOpType
 _BITWISE = (_Kind.BAND, _Kind.BOR, _Kind.BXOR)

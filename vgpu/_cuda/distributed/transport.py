@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._C._distributed_c10d import Backend, PrefixStore, Store, Work
 
-from vgpu._cuda.distributed.lanes import native
+from vgpu._cuda.distributed.queues import native
 
 Gloo: Any = Backend  # its methods, which ProcessGroupNCCL overrides
 # NCCL has no tags: it matches messages by their order. These keep apart the uses of gloo's connections.

@@ -8,20 +8,19 @@ from typing import Any
 
 import torch
 
-from vgpu._cuda import native_functions
-from vgpu._cuda.kernels import (  # noqa: F401 (each adds its kernels to the table)
-    attention_ops,
-    cells,
+from vgpu._cuda.kernels import (  # noqa: F401 (each adds its kernels to the registry)
     linalg,
+    matmul,
     norms,
     on_device,
     optimizers,
-    packed_attention,
-    products,
+    reductions,
+    rnn_cells,
     sampling,
-    sums,
 )
-from vgpu._cuda.kernels.table import KERNELS, Kernel
+from vgpu._cuda.kernels.attention import dense, packed  # noqa: F401
+from vgpu._cuda.kernels.registry import KERNELS, Kernel
+from vgpu._cuda.ops import native_functions
 
 KEY = "PrivateUse3"  # kStandInKeys in the bridge
 

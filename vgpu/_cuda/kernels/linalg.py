@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vgpu._cuda.kernels.table import deliver, kernel
+from vgpu._cuda.kernels.registry import deliver, kernel
 
 _aten = torch.ops.aten
 

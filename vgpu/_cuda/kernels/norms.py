@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vgpu._cuda.dtypes import HALVES, name_of
-from vgpu._cuda.kernels.table import deliver, kernel, wide
+from vgpu._cuda.kernels.registry import deliver, kernel, wide
+from vgpu._cuda.ops.dtypes import HALVES, name_of
 
 
 @kernel("_fused_rms_norm")

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vgpu._cuda.dtypes import name_of
-from vgpu._cuda.kernels.table import kernel
+from vgpu._cuda.kernels.registry import kernel
+from vgpu._cuda.ops.dtypes import name_of
 
 _Lists = tuple[list[Tensor], ...]
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from vgpu._cuda.dtypes import HALVES
-from vgpu._cuda.kernels.table import kernel, wide
+from vgpu._cuda.kernels.registry import kernel, wide
+from vgpu._cuda.ops.dtypes import HALVES
 
 
 @kernel("_fused_dropout")

@@ -1,11 +1,11 @@
 """What a card refuses. The bridge shows `check` only the calls that may break a rule."""
 
 from vgpu._cuda import cards
-from vgpu._cuda.call import Call
-from vgpu._cuda.rules import arguments, attention, availability, determinism, dtypes, limits, placement, products, syncs
-from vgpu._cuda.rules.table import RULES
+from vgpu._cuda.ops.op_call import Call
+from vgpu._cuda.rules import arguments, attention, availability, determinism, dtypes, limits, matmul, placement, syncs
+from vgpu._cuda.rules.registry import RULES
 
-__all__ = ["RULES", "arguments", "attention", "check", "determinism", "dtypes", "products", "syncs"]
+__all__ = ["RULES", "arguments", "attention", "check", "determinism", "dtypes", "matmul", "syncs"]
 
 
 @cards.compared("refusal")

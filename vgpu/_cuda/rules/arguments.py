@@ -3,10 +3,10 @@
 import torch
 
 from vgpu._cuda import cards
-from vgpu._cuda.call import Call
-from vgpu._cuda.dtypes import name_of
+from vgpu._cuda.ops.dtypes import name_of
+from vgpu._cuda.ops.op_call import Call
 from vgpu._cuda.rules import placement
-from vgpu._cuda.rules.table import rule
+from vgpu._cuda.rules.registry import rule
 from vgpu.bridge._recipe import When
 
 rule("convolution", "_convolution", when=When.MIXED_FLOATS)(placement.check_convolution_types)

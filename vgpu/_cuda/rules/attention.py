@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from vgpu._cuda import cards
-from vgpu._cuda.call import Call
-from vgpu._cuda.dtypes import HALVES
+from vgpu._cuda.ops.dtypes import HALVES
+from vgpu._cuda.ops.op_call import Call
 from vgpu._cuda.rules import limits
-from vgpu._cuda.rules.table import rule
+from vgpu._cuda.rules.registry import rule
 from vgpu.bridge._recipe import When
 
 _ALIGNMENT = 16  # bytes, from compute capability 8 on

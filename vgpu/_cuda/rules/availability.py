@@ -2,8 +2,8 @@
 
 import torch
 
-from vgpu._cuda import native_functions
-from vgpu._cuda.call import Call
+from vgpu._cuda.ops import native_functions
+from vgpu._cuda.ops.op_call import Call
 
 # Torch's own operators for the CPU alone. Any other library's op runs here if it has a CPU kernel.
 _CPU_LIBRARIES = ("quantized::", "_quantized::", "mkldnn::", "mkl::", "onednn::", "prepacked::", "sparse::")

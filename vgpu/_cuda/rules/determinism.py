@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch._prims_common import alert_not_deterministic
 
-from vgpu._cuda.call import Call
-from vgpu._cuda.rules.table import rule
+from vgpu._cuda.ops.op_call import Call
+from vgpu._cuda.rules.registry import rule
 from vgpu.bridge._recipe import When
 
 # The CPU refuses max_unpool and put_ without `accumulate` too.

@@ -2,9 +2,9 @@
 
 import torch
 
-from vgpu._cuda.call import Call
-from vgpu._cuda.dtypes import FLOAT8, HALVES, INTEGERS, name_of
-from vgpu._cuda.rules.table import rule
+from vgpu._cuda.ops.dtypes import FLOAT8, HALVES, INTEGERS, name_of
+from vgpu._cuda.ops.op_call import Call
+from vgpu._cuda.rules.registry import rule
 
 # The name of CUDA's kernel in the error, the dtypes, and the ops.
 _LACKING = (

@@ -6,9 +6,9 @@ import math
 import torch
 from torch import Tensor
 
-from vgpu._cuda.call import Call
-from vgpu._cuda.rules.table import rule
-from vgpu._cuda.runtime import errors
+from vgpu._cuda import errors
+from vgpu._cuda.ops.op_call import Call
+from vgpu._cuda.rules.registry import rule
 from vgpu.bridge._recipe import When
 
 LARGEST_GRID = 65535  # along its second and third axes

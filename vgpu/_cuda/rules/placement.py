@@ -9,8 +9,8 @@ from collections.abc import Callable
 import torch
 
 from vgpu._backend.routes import ANY_DEVICE
-from vgpu._cuda import native_functions
-from vgpu._cuda.call import Call
+from vgpu._cuda.ops import native_functions
+from vgpu._cuda.ops.op_call import Call
 from vgpu._cuda.rules import availability
 
 _MIXED = "Expected all tensors to be on the same device, but "

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from vgpu._cuda.call import Call
-from vgpu._cuda.rules.table import rule
+from vgpu._cuda.ops.op_call import Call
+from vgpu._cuda.rules.registry import rule
 from vgpu._cuda.runtime.devices import note_sync
 from vgpu.bridge._recipe import When
 

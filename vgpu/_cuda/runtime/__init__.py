@@ -3,24 +3,24 @@
 import torch
 import torch.version
 
-from vgpu._cuda import native_code
+from vgpu._cuda import unsupported
+from vgpu._cuda.adapters import extensions
 from vgpu._cuda.runtime import (
     blas,
     devices,
+    host_allocator,
     jiterator,
-    libraries,
     memory,
     nccl,
-    pinned,
+    nvidia_libraries,
     streams,
     transfers,
-    unsupported,
 )
 
 
 def install() -> None:
-    native_code.note_built_in_kernels()
-    parts = (blas, devices, libraries, memory, nccl, pinned, streams, transfers)
+    extensions.note_built_in_kernels()
+    parts = (blas, devices, nvidia_libraries, memory, nccl, host_allocator, streams, transfers)
     names = {name: value for part in parts for name, value in part.NAMES.items()}
     names["_cuda_jiterator_compile_and_launch_kernel"] = jiterator.launch
     vars(torch._C).update({**unsupported.names(), **names})

@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from vgpu._cuda import cards
-from vgpu._cuda.runtime import unsupported
+from vgpu._cuda import cards, unsupported
 from vgpu.bridge._library import library
 
 _LT_PRODUCTS = ("_scaled_mm", "_scaled_mm_v2")

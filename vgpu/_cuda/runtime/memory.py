@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from vgpu._cuda import cards
-from vgpu._cuda.runtime import unsupported
+from vgpu._cuda import cards, unsupported
 from vgpu.bridge._library import library
 from vram._ledger import _alloc_conf, _ledger_handles
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from vgpu._cuda.runtime import devices, errors, unsupported
+from vgpu._cuda import errors, unsupported
+from vgpu._cuda.runtime import devices
 
 _C: Any = torch._C
 _CUDA = 1  # c10::DeviceType

@@ -4,9 +4,9 @@ Recordings from real cards confirm the reductions' and a small indexing backward
 """
 
 from vgpu._cuda import cards
-from vgpu._cuda.call import Call
+from vgpu._cuda.ops.op_call import Call
 from vgpu._cuda.temporaries import attention, copies, indexing, reductions  # noqa: F401 (each adds to the table)
-from vgpu._cuda.temporaries.table import TABLE, Temporary
+from vgpu._cuda.temporaries.registry import TABLE, Temporary
 
 __all__ = ["TABLE", "of"]
 

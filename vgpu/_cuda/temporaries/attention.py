@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from vgpu._cuda import cards
-from vgpu._cuda.call import Call
-from vgpu._cuda.dtypes import HALVES
-from vgpu._cuda.temporaries.table import Sizes, divide_up, round_up, takes
+from vgpu._cuda.ops.dtypes import HALVES
+from vgpu._cuda.ops.op_call import Call
+from vgpu._cuda.temporaries.registry import Sizes, divide_up, round_up, takes
 from vgpu.bridge._recipe import Scratch
 
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from vgpu._cuda import cards
-from vgpu._cuda.call import Call
-from vgpu._cuda.temporaries.table import Sizes, Temporary, takes
+from vgpu._cuda.ops.op_call import Call
+from vgpu._cuda.temporaries.registry import Sizes, Temporary, takes
 from vgpu.bridge._recipe import Scratch
 
 _NEED_CONTIGUOUS = """

@@ -138,7 +138,7 @@ EXPORT void vgpu_reset_pinned_stats(bool peaks) {
   peaks ? pinned_allocator()->reset_peak_stats() : pinned_allocator()->reset_accumulated_stats();
 }
 
-// Writes six rows of four figures, which _cuda/runtime/pinned.py names.
+// Writes six rows of four figures, which _cuda/runtime/host_allocator.py names.
 EXPORT void vgpu_pinned_stats(int64_t* figures) {
   const at::HostStats stats = pinned_allocator()->get_stats();
   for (const auto& stat : {stats.allocations, stats.allocated_bytes, stats.active_requests, stats.active_bytes}) {

@@ -13,7 +13,7 @@ namespace {
 using Arguments = c10::ArrayRef<c10::IValue>;
 using torch::jit::Stack;
 
-// Our Python shape functions, for ops whose results depend on values (vgpu/_fit/shapes.py). Those that are
+// Our Python shape functions, for ops whose results depend on values (vgpu/_fit/dry_run.py). Those that are
 // under the second key too are used even if the operands are only unknown.
 constexpr c10::DispatchKey kShapeKey = c10::DispatchKey::PrivateUse2, kUnknownKey = c10::DispatchKey::PrivateUse1;
 constexpr size_t kMostZeroedBytes = size_t{1} << 30, kMostFilledHostBytes = 16 << 20;

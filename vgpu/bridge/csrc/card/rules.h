@@ -9,7 +9,7 @@ namespace vgpu {
 
 inline std::atomic<bool> sync_debugging;
 
-// Calls one of the listeners in vgpu/_cuda/listeners.py, and returns its answer.
+// Calls one of the listeners in vgpu/_cuda/routing/callbacks.py, and returns its answer.
 c10::IValue tell_python(const char* what, const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
 
 enum class Method { planned, widened, stand_in };

@@ -11,7 +11,7 @@
 namespace vgpu {
 namespace {
 
-// `Temporary` in vgpu/_cuda/temporaries/table.py describes the fields.
+// `Temporary` in vgpu/_cuda/temporaries/registry.py describes the fields.
 struct Temporary {
   int64_t nbytes, card, per_result_elements;
 };

@@ -1,0 +1,1 @@
+"""Changes to torch and other libraries that only the cards need."""

@@ -1,0 +1,52 @@
+"""Storage methods that would reach for the CUDA allocator by name, and the legacy tensor types."""
+
+import ctypes
+import gc
+from typing import Any
+
+import torch
+
+from vgpu._cuda import unsupported
+from vgpu.bridge._build import find_torch
+from vgpu.bridge._library import library
+
+_Base: Any = torch._C.StorageBase
+
+
+def _new(cls: type, *args: Any, **kwargs: Any) -> Any:
+    device = kwargs.get("device")
+    if device is None or "allocator" in kwargs or torch.device(device).type != "cuda":
+        return _Base.__new__(cls, *args, **kwargs)
+    del kwargs["device"]
+    with torch.cuda.device(device):
+        return _Base.__new__(cls, *args, allocator=library().vgpu_allocator(False), **kwargs)
+
+
+def _resize(self: torch.UntypedStorage, size: int) -> Any:
+    if self.device.type != "cuda":
+        return _Base.resize_(self, size)
+    torch.ops._vgpu.resize_storage.default(self, size)
+    return self
+
+
+def _allow_legacy_types() -> None:
+    """Torch's CPU build refuses `torch.cuda.FloatTensor(...)` by a flag in the type, which nothing else needs."""
+    for legacy in torch._tensor_classes:
+        if legacy.is_cuda:
+            fields = b"".join(bytes(ctypes.c_void_p(id(part))) for part in (legacy.dtype, legacy.layout)) + b"\1"
+            # The fields follow the type object, which is smaller than a heap type.
+            places = range(id(legacy), id(legacy) + type.__basicsize__, ctypes.sizeof(ctypes.c_void_p))
+            place = next(place for place in places if ctypes.string_at(place, len(fields)) == fields)
+            ctypes.c_bool.from_address(place + len(fields) - 1).value = False
+    metaclass: Any = type(torch.FloatTensor)
+    (attributes,) = gc.get_referents(vars(metaclass))
+    attributes["is_cuda"] = property(lambda legacy: legacy.__module__.startswith("torch.cuda"))
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(metaclass))
+
+
+def install() -> None:
+    storage: Any = torch.UntypedStorage
+    storage.__new__, storage.resize_ = staticmethod(_new), _resize
+    storage._share_cuda_ = storage._new_shared_cuda = staticmethod(unsupported.refusal(unsupported.IPC))
+    if not (find_torch().folder / "lib" / "libtorch_cuda.so").exists():
+        _allow_legacy_types()

@@ -1,0 +1,151 @@
+"""The CUDA kernels of the c10d ops, which choose by the group's backend: NCCL, gloo, torch's fake, or another."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch._C._distributed_c10d import FakeProcessGroup, ProcessGroup, ProcessGroupGloo
+from torch.utils._pytree import tree_map_only
+
+from vgpu._backend.overrides import overriding
+from vgpu._backend.routes import schema_of
+from vgpu._cuda.adapters import extensions
+from vgpu._cuda.distributed import groups, nan_check, nccl
+from vgpu._cuda.distributed.backend import ProcessGroupNCCL
+from vgpu._cuda.distributed.collective import Call
+from vgpu._cuda.distributed.queues import Job, Lane, native
+from vgpu.bridge._library import library
+
+_KINDS = {
+    "_allgather_base_": "_ALLGATHER_BASE",
+    "_reduce_scatter_base_": "_REDUCE_SCATTER_BASE",
+    "allgather_": "ALLGATHER",
+    "allgather_coalesced_": "ALLGATHER_COALESCED",
+    "allgather_into_tensor_coalesced_": "COALESCED",
+    "allreduce_": "ALLREDUCE",
+    "allreduce_coalesced_": "ALLREDUCE_COALESCED",
+    "alltoall_": "ALLTOALL",
+    "alltoall_base_": "ALLTOALL_BASE",
+    "barrier": "BARRIER",
+    "broadcast_": "BROADCAST",
+    "gather_": "GATHER",
+    "gather_into_tensor_": "GATHER",
+    "recv_": "RECV",
+    "recv_any_source_": "RECVANYSOURCE",
+    "reduce_": "REDUCE",
+    "reduce_scatter_": "REDUCE_SCATTER",
+    "reduce_scatter_tensor_coalesced_": "COALESCED",
+    "scatter_": "SCATTER",
+    "send": "SEND",
+}
+_TRANSFERS = ("send", "recv_", "recv_any_source_")
+_CUDA = torch.device("cuda")
+_OURS = (ProcessGroupGloo, FakeProcessGroup)
+
+_library: Any = torch._C._dispatch_library("IMPL", "c10d", "")
+
+_Arguments = dict[str, Any]
+
+
+def _flat(operand: Any) -> list[torch.Tensor]:
+    return [operand] if isinstance(operand, torch.Tensor) else [tensor for item in operand for tensor in _flat(item)]
+
+
+def _on_nccl(name: str, job: Job, backend: ProcessGroupNCCL, arguments: _Arguments) -> None:
+    backend.check_health()
+    del arguments["process_group"]
+    milliseconds = -1
+    if name not in _TRANSFERS:
+        if backend.comparer is not None:
+            backend.comparer.compare(name, _KINDS[name], list(arguments.values()), backend.timeout)
+        milliseconds = backend.extend(arguments.get("timeout", -1))
+    call = Call(job, backend, milliseconds)
+    step = getattr(nccl, name)(call, *arguments.values())
+    if backend.checks_nans:
+        nan_check.check(job, name, list(arguments.values()), call.rank)
+    if call.device is not None:
+        backend.claim(call.device.index)
+    job.begin(partial(backend.talk, step))
+    if call.lane is not None and arguments.get("async_op", True):
+        call.lane.submit(job)
+        if backend.batch is not None:
+            backend.batch.collectives.append(job)
+        return
+    if call.lane is not None:
+        call.lane.drain()
+    if not job.run():
+        job.work.wait()  # raises
+
+
+@torch.inference_mode(False)
+def _on_gloo(name: str, job: Job, original: Callable[..., Any], arguments: _Arguments) -> None:
+    """It is started at once, since the same group's calls with CPU tensors are, and their order must hold."""
+    if name in _TRANSFERS:
+        raise RuntimeError(
+            "gloo cannot send or receive a CUDA tensor (on a real card it fails with 'Bad address'): "
+            "use the nccl backend, or a CPU tensor"
+        )
+    copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def on_host(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_cuda and tensor.is_sparse:
+            copies.append((tensor, tensor.detach().cpu()))
+            return copies[-1][1]
+        return job.lend(tensor, writable=True) if tensor.is_cuda else tensor
+
+    returned = original(*tree_map_only(torch.Tensor, on_host, list(arguments.values())))
+    boxed = returned[1] if isinstance(returned, tuple) else returned
+
+    def step() -> None:
+        native("wait_for_gloo")(boxed)
+        for tensor, copy in copies:
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                tensor.copy_(copy.to(tensor.device))
+
+    job.begin(step)
+    Lane().submit(job)
+
+
+def _make_kernel(name: str, key: str) -> Callable[..., Any]:
+    schema = schema_of(f"c10d::{name}")
+    defaults: _Arguments = {argument.name: argument.default_value for argument in schema.arguments}
+    returns_outputs = len(schema.returns) == 2
+    library().vgpu_release_gil_in(f"c10d::{name}".encode(), key.encode())
+    torchs = torch.library.get_kernel(f"c10d::{name}", key)
+
+    def kernel(keys: torch._C.DispatchKeySet, *values: Any) -> Any:
+        arguments = defaults | dict(zip(defaults, values, strict=False))
+        group = ProcessGroup.unbox(arguments["process_group"])
+        backend = groups.unwrapped(group._get_backend(_CUDA))
+        if not isinstance(backend, _OURS):  # the user's own
+            return torchs.call_boxed(keys, *values)
+        job = Job(_KINDS[name], _flat(values[0]))
+        try:
+            with torch._C.DisableTorchFunction():
+                if isinstance(backend, ProcessGroupNCCL):
+                    with torch._C._InferenceMode(False):  # or other threads could not write to the views made here
+                        _on_nccl(name, job, backend, arguments)
+                elif isinstance(backend, ProcessGroupGloo):
+                    groups.gloo_in_use[group] = backend
+                    _on_gloo(name, job, partial(torchs.call_boxed, keys), arguments)
+                else:  # the fake backend's own futures have no value, which DDP needs
+                    torchs.call_boxed(keys, *values)
+                    job.begin(lambda: None)
+                    job.run()
+        except BaseException:
+            job.unpin()
+            if isinstance(backend, ProcessGroupNCCL):
+                backend.failure_is_known = backend.failure is not None
+            raise
+        return (values[0], job.boxed) if returns_outputs else job.boxed
+
+    return kernel
+
+
+def install() -> None:
+    for op, prefix in sorted(extensions.built_in):
+        if op.startswith("c10d::") and (name := op.removeprefix("c10d::")) in _KINDS:
+            with overriding():
+                _library.impl(name, f"{prefix}CUDA", _make_kernel(name, f"{prefix}CUDA"), True)
+            extensions.built_in.remove((op, prefix))  # so that it gets no route

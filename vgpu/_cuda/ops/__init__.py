@@ -1,0 +1,1 @@
+"""Facts about torch's ops, and the form in which the bridge shows a call to Python."""

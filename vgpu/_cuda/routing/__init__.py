@@ -1,0 +1,1 @@
+"""What the bridge is told of each op, and the Python that it calls back."""

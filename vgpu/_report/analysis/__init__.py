@@ -1,0 +1,1 @@
+"""Works out peaks, their origins and verdicts from a recording."""

@@ -1,0 +1,1 @@
+"""Shows a report as text or as a page."""

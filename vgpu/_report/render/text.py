@@ -1,0 +1,29 @@
+"""The report for a terminal."""
+
+import textwrap
+
+from vgpu._report.render import wording
+from vgpu._report.render.wording import Rows, printable
+from vgpu._report.report import Report
+
+
+def _table(heading: str, rows: Rows, alignments: str) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    cells = [zip(row, alignments, widths, strict=True) for row in rows]
+    lines = ["  " + "  ".join(f"{cell:{side}{width}}" for cell, side, width in row).rstrip() for row in cells]
+    return "\n".join(map(printable, [heading, *lines])) if rows else ""
+
+
+def render(report: Report) -> str:
+    notes = [
+        textwrap.fill(printable(n), 100, initial_indent="- ", subsequent_indent="  ") for n in wording.notes(report)
+    ]
+    parts = [
+        printable(report.title),
+        _table(wording.headline(report), wording.figures(report), "<><"),
+        _table("At the peak", list(wording.split(report).values()), "<>>"),
+        _table("Lines that hold most", wording.lines(report), ">><"),
+        _table("Cards", wording.cards(report), "<<>"),
+        "\n".join(notes),
+    ]
+    return "\n\n".join(filter(None, parts))
