@@ -9,7 +9,7 @@ from vgpu._machine import Machine
 from vgpu._site import sitecustomize
 
 
-def bequeath(machine: Machine) -> None:
+def export_to_children(machine: Machine) -> None:
     """Give the cards to every Python process that starts with this one's environment."""
     os.environ.update(_machine.environment(machine))
     folder = str(Path(sitecustomize.__file__).parent)
@@ -47,5 +47,5 @@ def as_cuda(
     from vgpu.bridge._build import find_or_build
 
     find_or_build()
-    bequeath(machine)
+    export_to_children(machine)
     sitecustomize.watch_for_torch()

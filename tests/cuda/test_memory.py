@@ -70,20 +70,20 @@ def peak_of(call):
     return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
 
-def test_reductions_take_the_recorded_scratch():
+def test_reductions_take_the_recorded_temporaries():
     rows, flat = torch.empty(32, 256, 768, device="cuda"), torch.empty(524_288, device="cuda")
     assert peak_of(lambda: rows.sum((0, 1))) == 768 * 4 + 48 * MiB + 24
     assert peak_of(flat.sum) == 4 + 256 + 4
 
 
 @pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
-def test_scratch_is_sized_for_numbers_too():
+def test_temporaries_are_sized_for_numbers_too():
     x = torch.zeros(256, 256, device="cuda")
     x[:, ::2].copy_(3.0)
     assert x.mean().item() == 1.5 and torch.sum(x[0, 0].clone(), 0, out=torch.empty_like(x)).item() == 3
 
 
-def scratch_that_does_not_fit():
+def a_temporary_that_does_not_fit():
     rows = torch.empty(32, 256, 768, device="cuda")
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction((memory_reserved() + 4 * MiB) / torch.cuda.mem_get_info()[1])
@@ -92,8 +92,8 @@ def scratch_that_does_not_fit():
             rows.sum((0, 1))
 
 
-def test_scratch_that_does_not_fit_is_refused_every_time():
-    run_fresh(scratch_that_does_not_fit)
+def test_a_temporary_that_does_not_fit_is_refused_every_time():
+    run_fresh(a_temporary_that_does_not_fit)
 
 
 def test_the_cards_temporaries_count_and_the_cpus_do_not():

@@ -34,17 +34,17 @@ def _elman(activation: Callable[[Tensor], Tensor], from_input: Tensor, from_hidd
 
 
 def _lstm(from_input: Tensor, from_hidden: Tensor, state: _State) -> _State:
-    admit, keep, candidate, emit = from_hidden.add_(from_input).unsafe_chunk(4, 1)
-    admit, keep, candidate, emit = admit.sigmoid_(), keep.sigmoid_(), candidate.tanh_(), emit.sigmoid_()
-    memory = (keep * state[1]).add_(admit * candidate)
-    return emit * memory.tanh(), memory
+    input_gate, forget_gate, candidate, output_gate = from_hidden.add_(from_input).unsafe_chunk(4, 1)
+    input_gate.sigmoid_(), forget_gate.sigmoid_(), candidate.tanh_(), output_gate.sigmoid_()
+    memory = (forget_gate * state[1]).add_(input_gate * candidate)
+    return output_gate * memory.tanh(), memory
 
 
 def _gru(from_input: Tensor, from_hidden: Tensor, state: _State) -> _State:
     x, h = from_input.unsafe_chunk(3, 1), from_hidden.unsafe_chunk(3, 1)
-    reset, keep = (h[gate].add_(x[gate]).sigmoid_() for gate in (0, 1))
+    reset, update = (h[gate].add_(x[gate]).sigmoid_() for gate in (0, 1))
     candidate = (x[2] + h[2].mul_(reset)).tanh_()
-    return ((state[0] - candidate).mul_(keep).add_(candidate),)
+    return ((state[0] - candidate).mul_(update).add_(candidate),)
 
 
 def _scan(

@@ -68,7 +68,7 @@ class Refusal(NamedTuple):
     caller: int  # the native frame to escape to
 
 
-_torchs_paths: tuple[str, ...] = ()
+_torch_paths: tuple[str, ...] = ()
 
 
 def mentions(library: str, name: bytes) -> bool:
@@ -80,7 +80,7 @@ def _owner(library: str) -> Owner:
     for owner in (Owner.PYTHON, Owner.FOREIGN_CALL, Owner.SYSTEM, Owner.NVIDIA):
         if re.match(owner.value, os.path.basename(library)):
             return owner
-    return Owner.TORCH if library.startswith(_torchs_paths) else Owner.OTHER
+    return Owner.TORCH if library.startswith(_torch_paths) else Owner.OTHER
 
 
 def _callers(frame: FrameType | None) -> Iterator[FrameType]:
@@ -103,7 +103,7 @@ def _is_probe_at_import(request: Request, frame: FrameType | None) -> bool:
 def _error(library: str, *bases: type[Exception]) -> type[Exception]:
     message = (
         f"vgpu does not support native code that calls the CUDA driver, as {library} just did: it needs a real card. "
-        "Use the library's CPU path, or give its op a stand-in with vgpu.implements."
+        "Use the library's CPU path, or give its op an override with vgpu.implements."
     )
 
     def start(self: Exception, *_: object) -> None:
@@ -174,8 +174,8 @@ def _watch(frame: FrameType | None) -> None:
 
 def install() -> None:
     """Call it before torch's libraries are loaded."""
-    global _torchs_paths
+    global _torch_paths
     folder = find_torch().folder
-    _torchs_paths = (f"{folder}/lib/lib", f"{folder.resolve()}/lib/lib", f"{folder}/_C.", str(find_or_build()))
-    untouched = [path + name for path in _torchs_paths[:2] for name in ("torch", "c10")]
-    _libcuda.install(_judge, _watch, _PROBES, _HOST_ONLY, [*untouched, _torchs_paths[-1]])
+    _torch_paths = (f"{folder}/lib/lib", f"{folder.resolve()}/lib/lib", f"{folder}/_C.", str(find_or_build()))
+    untouched = [path + name for path in _torch_paths[:2] for name in ("torch", "c10")]
+    _libcuda.install(_judge, _watch, _PROBES, _HOST_ONLY, [*untouched, _torch_paths[-1]])

@@ -12,7 +12,7 @@ TRITON = "Triton kernels"
 _ADVICE = {
     IPC: " Send tensor.cpu() instead.",
     GRAPHS: " Run the same code without capturing it.",
-    TRITON: " Wrap the launch in a custom op, and give it a stand-in with vgpu.implements.",
+    TRITON: " Wrap the launch in a custom op, and give it an override with vgpu.implements.",
 }
 
 # Torch's CPU build lacks some of these names, and its CUDA build would ask the driver.

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vgpu._cuda.ops.op_call import Call
-from vgpu._cuda.routing.callbacks import LISTENERS
+from vgpu._cuda.ops.op_call import OpCall
+from vgpu._cuda.routing.callbacks import CALLBACKS
 
-_KEY, _UNKNOWN_KEY = "PrivateUse2", "PrivateUse1"  # kShapeKey and kUnknownKey in the bridge
+_KEY, _PLACEHOLDER_KEY = "PrivateUse2", "PrivateUse1"  # kShapeKey and kPlaceholderKey in the bridge
 
 LARGEST_COMPUTED = 1 << 20  # bytes
 
@@ -40,7 +40,7 @@ _routing: _Routing | None = None
 
 
 def _for(*ops: str, small_too: bool = True) -> Callable[[_Shapes], _Shapes]:
-    """Without `small_too`, the op is computed on the stand-ins of small tensors."""
+    """Without `small_too`, the op is computed on the placeholders of small tensors."""
 
     def register(function: _Shapes) -> _Shapes:
         def without_modes(*args: Any, **kwargs: Any) -> Any:
@@ -48,7 +48,7 @@ def _for(*ops: str, small_too: bool = True) -> Callable[[_Shapes], _Shapes]:
                 return function(*args, **kwargs)
 
         for op in ops:
-            for key in (_KEY, _UNKNOWN_KEY) if small_too else (_KEY,):
+            for key in (_KEY, _PLACEHOLDER_KEY) if small_too else (_KEY,):
                 _library.impl(op, key, without_modes, False)
         return function
 
@@ -59,7 +59,7 @@ def _meta(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def _stand_in(source: Tensor) -> Tensor:
+def _placeholder(source: Tensor) -> Tensor:
     return torch.full((), source.is_floating_point(), dtype=source.dtype, device="cpu")
 
 
@@ -69,7 +69,7 @@ def _filled(shaped: Tensor, value: int) -> Tensor:
 
 @_for("_local_scalar_dense", small_too=False)
 def _item(source: Tensor) -> Any:
-    return _stand_in(source).item()
+    return _placeholder(source).item()
 
 
 @_for("equal", small_too=False)
@@ -90,11 +90,11 @@ def _any(source: Tensor, *arguments: Any) -> Tensor:
 
 
 def _compare(op: _Shapes, *operands: Any) -> Tensor:
-    """As the stand-ins would compare, so that `isfinite` holds."""
+    """As the placeholders would compare, so that `isfinite` holds."""
     shaped: Tensor = _on_meta(op, *operands)
     if shaped.nbytes > LARGEST_COMPUTED:
         return shaped
-    values = op(*(_stand_in(value) if isinstance(value, Tensor) and value.is_meta else value for value in operands))
+    values = op(*(_placeholder(value) if isinstance(value, Tensor) and value.is_meta else value for value in operands))
     return torch.empty_like(shaped, device="cpu").copy_(values)
 
 
@@ -141,7 +141,7 @@ def _on_meta(op: _Shapes, *arguments: Any, **options: Any) -> Any:
     return op(*(value.to("meta") if isinstance(value, Tensor) else value for value in arguments), **options)
 
 
-# A matrix of stand-ins is singular.
+# A matrix of placeholders is singular.
 for _name in ("linalg_inv_ex", "linalg_cholesky_ex", "_linalg_solve_ex", "linalg_lu_factor_ex", "linalg_lu_solve"):
     _for(_name)(partial(_on_meta, getattr(_aten, _name).default))
 
@@ -195,7 +195,7 @@ def _index(source: Tensor, indices: list[Tensor | None]) -> Tensor:
 
 @_for("_index_put_impl_", "masked_scatter_")
 def _write_selected(target: Tensor, *_: object) -> Tensor:
-    """The values may be as many as a worst case, which the mask's stand-ins would not match."""
+    """The values may be as many as a worst case, which the mask's placeholders would not match."""
     return target
 
 
@@ -241,11 +241,11 @@ def _histc(source: Tensor, bins: int = 100, *_: object) -> Tensor:
 
 @_for("_assert_async", "_assert_async.msg")
 def _trust(*_: object) -> None:
-    """Stand-ins prove nothing."""
+    """Placeholders prove nothing."""
 
 
-def _note_computed(call: Call) -> None:
+def _note_computed(call: OpCall) -> None:
     computed.add(call.name)
 
 
-LISTENERS["note_computed"] = _note_computed
+CALLBACKS["note_computed"] = _note_computed

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from vgpu._sandbox.guard import Script
 from vgpu._sandbox.linux import Unavailable
-from vgpu._sandbox.run_folder import Scratch
+from vgpu._sandbox.run_folder import RunFolder
 from vgpu._sandbox.supervisor import Outcome, supervise
 
 __all__ = ["Outcome", "Sandbox", "Unavailable"]
@@ -29,8 +29,8 @@ class Sandbox:
 
     def __init__(self, parent_folder: Path, kept: list[str]) -> None:
         self._kept = [os.path.realpath(path) for path in kept]
-        self._scratch = Scratch(parent_folder)
-        self.shared = self._scratch.shared
+        self._run_folder = RunFolder(parent_folder)
+        self.shared = self._run_folder.shared
         self._ours, self._theirs = Pipe()
         self._supervisor = 0
 
@@ -44,7 +44,9 @@ class Sandbox:
             self._supervisor = os.fork()
             if not self._supervisor:
                 self._ours.close()
-                supervise(Script(command, environment, stdout, set(blocked)), self._kept, self._scratch, self._theirs)
+                supervise(
+                    Script(command, environment, stdout, set(blocked)), self._kept, self._run_folder, self._theirs
+                )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         self._theirs.close()
@@ -60,4 +62,4 @@ class Sandbox:
         self._ours.close()
         if self._supervisor:
             os.waitpid(self._supervisor, 0)
-        self._scratch.remove()
+        self._run_folder.remove()

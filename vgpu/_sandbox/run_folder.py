@@ -12,7 +12,7 @@ from vgpu._sandbox import layers
 _PREFIX = "vgpu-fit-"
 
 
-class Scratch:
+class RunFolder:
     """It stays locked while one of the run's own processes lives. A later run removes any that is not."""
 
     def __init__(self, parent: Path) -> None:

@@ -14,7 +14,7 @@ from vgpu._sandbox.caches import Caches
 from vgpu._sandbox.guard import Script, Task
 from vgpu._sandbox.layers import Layer
 from vgpu._sandbox.linux import Unavailable, is_inside
-from vgpu._sandbox.run_folder import Scratch
+from vgpu._sandbox.run_folder import RunFolder
 
 
 class Outcome(NamedTuple):
@@ -23,29 +23,29 @@ class Outcome(NamedTuple):
     lost: list[str]  # for each path that was to be kept and could not be, why
 
 
-def supervise(script: Script, kept: list[str], scratch: Scratch, command: Connection) -> NoReturn:
+def supervise(script: Script, kept: list[str], run_folder: RunFolder, command: Connection) -> NoReturn:
     """Sends the command an Outcome or an exception. The command closes its end to stop the script, or when done."""
     try:
         try:
-            answer: object = _run(script, kept, scratch, command)
+            answer: object = _run(script, kept, run_folder, command)
         except Exception as error:
             answer = error
         with contextlib.suppress(OSError, EOFError):
             command.send(answer)
             command.recv()
-        scratch.remove()
+        run_folder.remove()
     finally:
         os._exit(0)
 
 
-def _run(script: Script, kept: list[str], scratch: Scratch, command: Connection) -> Outcome:
+def _run(script: Script, kept: list[str], run_folder: RunFolder, command: Connection) -> Outcome:
     group, caches, reasons = os.getpgrp(), Caches(), []
     os.setpgid(0, 0)  # so that a signal to the command's whole group spares this process
     linux.adopt_orphans()
-    writable = [*filter(os.path.isdir, kept), str(scratch.shared)]
+    writable = [*filter(os.path.isdir, kept), str(run_folder.shared)]
     for number, way in enumerate([guard.unprotected] if "/" in kept else guard.WAYS):
         ours, theirs = Pipe(duplex=False)
-        task = Task(script, scratch.private / str(number), writable, theirs)
+        task = Task(script, run_folder.private / str(number), writable, theirs)
         task.private.mkdir()
         if not os.fork():
             command.close()
@@ -56,7 +56,7 @@ def _run(script: Script, kept: list[str], scratch: Scratch, command: Connection)
         finally:
             _end_descendants()
         if isinstance(ending, int):
-            layers.unlock(scratch.private)
+            layers.unlock(run_folder.private)
             return Outcome(ending, *_keep(written, kept, caches))
         if not isinstance(ending, Unavailable):
             raise ending

@@ -21,7 +21,7 @@ class When(enum.IntFlag):
     LARGE = 32  # an operand has more elements than an int32 can count
 
 
-class Scratch(enum.IntEnum):
+class Temporaries(enum.IntEnum):
     """When a card's kernel may take memory besides its results, by the layout of a large operand."""
 
     NEVER = 0
@@ -39,12 +39,12 @@ class Recipe(ctypes.Structure):
         ("any_device", c_uint64),  # arguments that may be on the CPU
         ("checked_dtypes", c_uint64),  # so do operands of these dtypes
         ("widened_dtypes", c_uint64),  # are computed in a wider dtype
-        ("stand_in_dtypes", c_uint64),  # go to our Python kernel
+        ("python_kernel_dtypes", c_uint64),  # go to our Python kernel
         ("wide_arguments", c_uint64),  # are in the wider dtype already
         ("wide_results", c_uint32),  # stay in it
         ("host_results", c_uint32),  # stay on the CPU
         ("right_factor", c_int32),  # of a matrix product that is not widened for one row; 0 if there is none
-        ("scratch", c_int32),
-        ("stand_in", c_bool),  # every call goes to our Python kernel
+        ("temporaries", c_int32),
+        ("python_kernel", c_bool),  # every call goes to our Python kernel
         ("uses_blas", c_bool),
     )

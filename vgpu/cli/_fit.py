@@ -103,7 +103,7 @@ def run(arguments: argparse.Namespace) -> int:
             signal.signal(number, _end)
     try:
         find_or_build()
-        _activation.bequeath(machine)
+        _activation.export_to_children(machine)
         result = runner.run(command, machine, job, arguments.keep, stdout=2 if arguments.json else 1)
     except (BridgeError, _Ended) as error:
         return _fail(arguments, str(error))

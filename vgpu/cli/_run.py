@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> NoReturn:
     machine, command = _options.machine(arguments), _options.command(arguments)
     find_or_build()  # here, rather than in the middle of the program
-    _activation.bequeath(machine)
+    _activation.export_to_children(machine)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, which the command would inherit
         signal.signal(number, signal.SIG_DFL)
     try:

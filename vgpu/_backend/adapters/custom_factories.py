@@ -14,14 +14,14 @@ from vgpu._backend.overrides import BACKEND, overriding
 
 def _admit_device(definition: Any, position: int) -> None:
     op = definition._opoverload
-    torchs = torch.library.get_kernel(op, "BackendSelect")
+    original_kernel = torch.library.get_kernel(op, "BackendSelect")
     ours = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, BACKEND))
 
     def select(keys: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         device = args[position] if position < len(args) else kwargs.get("device")
         if device is not None and device.type == pools.NAME:
             return op.redispatch(ours, *args, **kwargs)
-        return torchs.call_boxed(keys, *args, **kwargs)
+        return original_kernel.call_boxed(keys, *args, **kwargs)
 
     with overriding():
         definition._lib.m.impl(definition._name, "BackendSelect", select, True)

@@ -21,7 +21,7 @@ from vgpu._cuda import cards, unsupported
 from vgpu._cuda.distributed import budget, nan_check
 from vgpu._cuda.distributed.debugging import Comparer
 from vgpu._cuda.distributed.p2p import Link, Transfer
-from vgpu._cuda.distributed.queues import GRACE_SECONDS, Job, Lane, Step
+from vgpu._cuda.distributed.queues import GRACE_SECONDS, PendingWork, Step, WorkQueue
 from vgpu._cuda.distributed.transport import Gloo, all_gather_bytes, hang_up, on_gloo, unused_part
 
 TIMEOUT = timedelta(minutes=10)
@@ -49,7 +49,7 @@ def _through_dispatcher(name: str) -> Callable[..., Work]:
 class _Batch(NamedTuple):
     """The calls that are being coalesced."""
 
-    collectives: list[Job]  # have started
+    collectives: list[PendingWork]  # have started
     transfers: dict[tuple[int, bool], list[Transfer]]  # by peer and whether they send; start at the batch's end
 
 
@@ -89,7 +89,7 @@ class ProcessGroupNCCL(ProcessGroupGloo):
         self.store = unused_part(store, rank, size)
         super().__init__(self.store, rank, size, timeout=self._options._timeout)
         self.uid = int(self._options.group_name) if self._options.group_name.isdecimal() else -1
-        self.collectives = Lane()
+        self.collectives = WorkQueue()
         self._links: dict[int, Link] = {}  # by peer
         self.batch: _Batch | None = None
         self.bound_device_id: torch.device | None = None
@@ -174,32 +174,32 @@ class ProcessGroupNCCL(ProcessGroupGloo):
             raise RuntimeError("no calls are being coalesced")
         (jobs, transfers), self.batch = self.batch, None
         jobs += [self._start_transfers(*route, transfers[route]) for route in transfers]
-        whole = Job("COALESCED")
-        whole.begin(partial(_wait_for_all, [job.work for job in jobs]))
-        Lane().submit(whole)
+        whole = PendingWork("COALESCED")
+        whole.begin(partial(_wait_for_all, [pending.work for pending in jobs]))
+        WorkQueue().submit(whole)
         return whole.work
 
-    def _start_transfers(self, peer: int, is_send: bool, transfers: list[Transfer]) -> Job:
-        job, link = Job("COALESCED"), self.link(peer)
-        job.aliases += [transfer.data for transfer in transfers]
-        job.begin(partial(self.talk, partial(link.exchange, self, transfers)))
-        link.lane_for(is_send).submit(job)
-        return job
+    def _start_transfers(self, peer: int, is_send: bool, transfers: list[Transfer]) -> PendingWork:
+        pending, link = PendingWork("COALESCED"), self.link(peer)
+        pending.aliases += [transfer.data for transfer in transfers]
+        pending.begin(partial(self.talk, partial(link.exchange, self, transfers)))
+        link.queue_for(is_send).submit(pending)
+        return pending
 
     def drain(self, seconds: float | None = None) -> bool:
         """Waits for the calls under way, and returns whether they have ended."""
         links = list(self._links.values())
-        lanes = [self.collectives, *(link.sends for link in links), *(link.receives for link in links)]
-        return all(lane.drain(seconds) for lane in lanes)
+        queues = [self.collectives, *(link.sends for link in links), *(link.receives for link in links)]
+        return all(work_queue.drain(seconds) for work_queue in queues)
 
     def flush(self, seconds: float | None = None) -> bool:
         """Waits for the peers to take the messages whose sends have ended, and returns whether they have."""
-        lanes = {peer: link.sends for peer, link in list(self._links.items()) if link.start_flush(self)}
+        queues = {peer: link.sends for peer, link in list(self._links.items()) if link.start_flush(self)}
         deadline = time.monotonic() + (math.inf if seconds is None else seconds)
-        for peer, lane in lanes.items():
-            while not lane.drain(1) and time.monotonic() < deadline and not self._is_leaving_too(peer):
+        for peer, work_queue in queues.items():
+            while not work_queue.drain(1) and time.monotonic() < deadline and not self._is_leaving_too(peer):
                 pass
-        return all(lane.drain(0) for lane in lanes.values())
+        return all(work_queue.drain(0) for work_queue in queues.values())
 
     def _is_leaving_too(self, peer: int) -> bool:
         """Then it will receive no more, and may be waiting for this rank to."""

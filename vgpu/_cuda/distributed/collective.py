@@ -10,7 +10,7 @@ from torch._C import _distributed_c10d as c10d
 from torch._prims_common import is_non_overlapping_and_dense_or_false, suggest_memory_format
 
 from vgpu._cuda.distributed.backend import ProcessGroupNCCL
-from vgpu._cuda.distributed.queues import Job, Lane
+from vgpu._cuda.distributed.queues import PendingWork, WorkQueue
 from vgpu._cuda.distributed.reductions import Reduction
 from vgpu._cuda.distributed.transport import COLLECTIVES_TAG, Gloo, on_gloo
 from vgpu._cuda.ops.dtypes import FLOAT8, HALVES
@@ -39,15 +39,15 @@ def _options(kind: type, milliseconds: int, root: int | None = None, reduction: 
     if root is not None:
         options.rootRank = root
     if reduction is not None:
-        options.reduceOp = reduction.gloos
+        options.reduceOp = reduction.gloo_op
     return options
 
 
-class Call:
-    def __init__(self, job: Job, backend: ProcessGroupNCCL, milliseconds: int) -> None:
-        self.job, self.backend = job, backend
+class Collective:
+    def __init__(self, pending: PendingWork, backend: ProcessGroupNCCL, milliseconds: int) -> None:
+        self.pending, self.backend = pending, backend
         self.rank, self.size = backend.rank(), backend.size()
-        self.lane: Lane | None = backend.collectives  # None if the call waits for no rank
+        self.work_queue: WorkQueue | None = backend.collectives  # None if the call waits for no rank
         self.device: torch.device | None = None
         self._milliseconds = milliseconds  # -1 stands for the group's
 
@@ -61,7 +61,7 @@ class Call:
         self.device = self.device or tensor.device
         if tensor.device != self.device:
             raise ValueError(f"Tensors must be on the same device, but got {self.device} and {tensor.device}")
-        return self.job.lend(tensor, writable=writable)
+        return self.pending.lend(tensor, writable=writable)
 
     def buffer(self, tensor: torch.Tensor, *, writable: bool = False) -> torch.Tensor:
         """The bytes of a tensor that NCCL itself would use."""

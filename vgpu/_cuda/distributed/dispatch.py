@@ -13,8 +13,8 @@ from vgpu._backend.routes import schema_of
 from vgpu._cuda.adapters import extensions
 from vgpu._cuda.distributed import groups, nan_check, nccl
 from vgpu._cuda.distributed.backend import ProcessGroupNCCL
-from vgpu._cuda.distributed.collective import Call
-from vgpu._cuda.distributed.queues import Job, Lane, native
+from vgpu._cuda.distributed.collective import Collective
+from vgpu._cuda.distributed.queues import PendingWork, WorkQueue, native
 from vgpu.bridge._library import library
 
 _KINDS = {
@@ -52,7 +52,7 @@ def _flat(operand: Any) -> list[torch.Tensor]:
     return [operand] if isinstance(operand, torch.Tensor) else [tensor for item in operand for tensor in _flat(item)]
 
 
-def _on_nccl(name: str, job: Job, backend: ProcessGroupNCCL, arguments: _Arguments) -> None:
+def _on_nccl(name: str, pending: PendingWork, backend: ProcessGroupNCCL, arguments: _Arguments) -> None:
     backend.check_health()
     del arguments["process_group"]
     milliseconds = -1
@@ -60,26 +60,26 @@ def _on_nccl(name: str, job: Job, backend: ProcessGroupNCCL, arguments: _Argumen
         if backend.comparer is not None:
             backend.comparer.compare(name, _KINDS[name], list(arguments.values()), backend.timeout)
         milliseconds = backend.extend(arguments.get("timeout", -1))
-    call = Call(job, backend, milliseconds)
+    call = Collective(pending, backend, milliseconds)
     step = getattr(nccl, name)(call, *arguments.values())
     if backend.checks_nans:
-        nan_check.check(job, name, list(arguments.values()), call.rank)
+        nan_check.check(pending, name, list(arguments.values()), call.rank)
     if call.device is not None:
         backend.claim(call.device.index)
-    job.begin(partial(backend.talk, step))
-    if call.lane is not None and arguments.get("async_op", True):
-        call.lane.submit(job)
+    pending.begin(partial(backend.talk, step))
+    if call.work_queue is not None and arguments.get("async_op", True):
+        call.work_queue.submit(pending)
         if backend.batch is not None:
-            backend.batch.collectives.append(job)
+            backend.batch.collectives.append(pending)
         return
-    if call.lane is not None:
-        call.lane.drain()
-    if not job.run():
-        job.work.wait()  # raises
+    if call.work_queue is not None:
+        call.work_queue.drain()
+    if not pending.run():
+        pending.work.wait()  # raises
 
 
 @torch.inference_mode(False)
-def _on_gloo(name: str, job: Job, original: Callable[..., Any], arguments: _Arguments) -> None:
+def _on_gloo(name: str, pending: PendingWork, original: Callable[..., Any], arguments: _Arguments) -> None:
     """It is started at once, since the same group's calls with CPU tensors are, and their order must hold."""
     if name in _TRANSFERS:
         raise RuntimeError(
@@ -92,7 +92,7 @@ def _on_gloo(name: str, job: Job, original: Callable[..., Any], arguments: _Argu
         if tensor.is_cuda and tensor.is_sparse:
             copies.append((tensor, tensor.detach().cpu()))
             return copies[-1][1]
-        return job.lend(tensor, writable=True) if tensor.is_cuda else tensor
+        return pending.lend(tensor, writable=True) if tensor.is_cuda else tensor
 
     returned = original(*tree_map_only(torch.Tensor, on_host, list(arguments.values())))
     boxed = returned[1] if isinstance(returned, tuple) else returned
@@ -103,8 +103,8 @@ def _on_gloo(name: str, job: Job, original: Callable[..., Any], arguments: _Argu
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                 tensor.copy_(copy.to(tensor.device))
 
-    job.begin(step)
-    Lane().submit(job)
+    pending.begin(step)
+    WorkQueue().submit(pending)
 
 
 def _make_kernel(name: str, key: str) -> Callable[..., Any]:
@@ -112,33 +112,33 @@ def _make_kernel(name: str, key: str) -> Callable[..., Any]:
     defaults: _Arguments = {argument.name: argument.default_value for argument in schema.arguments}
     returns_outputs = len(schema.returns) == 2
     library().vgpu_release_gil_in(f"c10d::{name}".encode(), key.encode())
-    torchs = torch.library.get_kernel(f"c10d::{name}", key)
+    original_kernel = torch.library.get_kernel(f"c10d::{name}", key)
 
     def kernel(keys: torch._C.DispatchKeySet, *values: Any) -> Any:
         arguments = defaults | dict(zip(defaults, values, strict=False))
         group = ProcessGroup.unbox(arguments["process_group"])
         backend = groups.unwrapped(group._get_backend(_CUDA))
         if not isinstance(backend, _OURS):  # the user's own
-            return torchs.call_boxed(keys, *values)
-        job = Job(_KINDS[name], _flat(values[0]))
+            return original_kernel.call_boxed(keys, *values)
+        pending = PendingWork(_KINDS[name], _flat(values[0]))
         try:
             with torch._C.DisableTorchFunction():
                 if isinstance(backend, ProcessGroupNCCL):
                     with torch._C._InferenceMode(False):  # or other threads could not write to the views made here
-                        _on_nccl(name, job, backend, arguments)
+                        _on_nccl(name, pending, backend, arguments)
                 elif isinstance(backend, ProcessGroupGloo):
                     groups.gloo_in_use[group] = backend
-                    _on_gloo(name, job, partial(torchs.call_boxed, keys), arguments)
+                    _on_gloo(name, pending, partial(original_kernel.call_boxed, keys), arguments)
                 else:  # the fake backend's own futures have no value, which DDP needs
-                    torchs.call_boxed(keys, *values)
-                    job.begin(lambda: None)
-                    job.run()
+                    original_kernel.call_boxed(keys, *values)
+                    pending.begin(lambda: None)
+                    pending.run()
         except BaseException:
-            job.unpin()
+            pending.unpin()
             if isinstance(backend, ProcessGroupNCCL):
                 backend.failure_is_known = backend.failure is not None
             raise
-        return (values[0], job.boxed) if returns_outputs else job.boxed
+        return (values[0], pending.boxed) if returns_outputs else pending.boxed
 
     return kernel
 

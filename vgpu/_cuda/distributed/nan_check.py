@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils._pytree import tree_leaves
 
 from vgpu._cuda import errors
-from vgpu._cuda.distributed.queues import Job
+from vgpu._cuda.distributed.queues import PendingWork
 
 # Where each op has its inputs. Torch does not check the coalesced ones.
 _POSITIONS = {
@@ -21,10 +21,10 @@ def is_requested() -> bool:
     return os.environ.get("TORCH_NCCL_NAN_CHECK", "").lower() in ("1", "y", "yes", "t", "true")
 
 
-def check(job: Job, name: str, arguments: Sequence[Any], rank: int) -> None:
+def check(pending: PendingWork, name: str, arguments: Sequence[Any], rank: int) -> None:
     """`arguments` are the op's, without the group."""
     if name not in _POSITIONS or (name == "broadcast_" and arguments[1] != rank):
         return
     for tensor in tree_leaves(arguments[_POSITIONS[name]]):
-        if tensor.is_floating_point() and job.lend(tensor, writable=False).isnan().any():
+        if tensor.is_floating_point() and pending.lend(tensor, writable=False).isnan().any():
             raise errors.cuda_error(errors.ASSERT, f"NCCL's NaN check: rank {rank} gave a NaN to {name.strip('_')}.")

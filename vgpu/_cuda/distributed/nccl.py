@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from vgpu._cuda.distributed.collective import Call, as_bytes
+from vgpu._cuda.distributed.collective import Collective, as_bytes
 from vgpu._cuda.distributed.p2p import Transfer
 from vgpu._cuda.distributed.queues import Step
 from vgpu._cuda.distributed.reductions import reduction_of
@@ -31,7 +31,7 @@ def _in_turn(steps: Sequence[Step]) -> Step:
     return lambda: [step() for step in steps]
 
 
-def _check_list(call: Call, tensors: _Tensors, like: Tensor, *, one_size: bool) -> None:
+def _check_list(call: Collective, tensors: _Tensors, like: Tensor, *, one_size: bool) -> None:
     if len(tensors) != call.size:
         raise ValueError(f"Incorrect tensor list size {len(tensors)}. It should be {call.size}, the size of the group.")
     for position, tensor in enumerate(tensors):
@@ -56,20 +56,20 @@ def _room_for(alias: Tensor) -> Tensor:
     return as_bytes(alias) if alias.is_contiguous() else alias.new_empty(alias.nbytes, dtype=torch.uint8)
 
 
-def broadcast_(call: Call, tensors: _Tensors, root: int, *_: Any) -> Step:
+def broadcast_(call: Collective, tensors: _Tensors, root: int, *_: Any) -> Step:
     call.check_rank(root)
     data = call.buffer(_only(tensors), writable=root != call.rank)
     return lambda: call.broadcast(data, root)
 
 
-def allreduce_(call: Call, tensors: _Tensors, op: Any, *_: Any) -> Step:
+def allreduce_(call: Collective, tensors: _Tensors, op: Any, *_: Any) -> Step:
     if _only(tensors).is_sparse:
         raise RuntimeError("NCCL does not support all_reduce with sparse tensors. Please use dense tensors instead.")
     data, reduction = call.buffer(tensors[0], writable=True), reduction_of(op, tensors[0].dtype, call.size)
     return lambda: call.all_reduce(data, reduction)
 
 
-def allreduce_coalesced_(call: Call, tensors: _Tensors, op: Any, *_: Any) -> Step:
+def allreduce_coalesced_(call: Collective, tensors: _Tensors, op: Any, *_: Any) -> Step:
     if len({tensor.dtype for tensor in tensors}) > 1:
         raise TypeError("Tensors must have identical type")
     datas = [call.message(tensor, writable=True) for tensor in tensors]
@@ -77,14 +77,14 @@ def allreduce_coalesced_(call: Call, tensors: _Tensors, op: Any, *_: Any) -> Ste
     return _in_turn([partial(call.all_reduce, data, reduction) for data in datas])
 
 
-def reduce_(call: Call, tensors: _Tensors, op: Any, root: int, *_: Any) -> Step:
+def reduce_(call: Collective, tensors: _Tensors, op: Any, root: int, *_: Any) -> Step:
     call.check_rank(root)
     data = call.buffer(_only(tensors), writable=root == call.rank)
     reduction = reduction_of(op, tensors[0].dtype, call.size)
     return lambda: call.reduce(data, data, root, reduction)
 
 
-def _allgather_base_(call: Call, target: Tensor, source: Tensor, *_: Any) -> Step:
+def _allgather_base_(call: Collective, target: Tensor, source: Tensor, *_: Any) -> Step:
     whole, own = call.buffer(target, writable=True), call.buffer(source)
     if target.dtype != source.dtype:
         raise TypeError("output tensor must have the same type as input tensor")
@@ -93,19 +93,19 @@ def _allgather_base_(call: Call, target: Tensor, source: Tensor, *_: Any) -> Ste
     return lambda: call.all_gather(whole.tensor_split(call.size), own)
 
 
-def allgather_into_tensor_coalesced_(call: Call, targets: _Tensors, sources: _Tensors, *_: Any) -> Step:
+def allgather_into_tensor_coalesced_(call: Collective, targets: _Tensors, sources: _Tensors, *_: Any) -> Step:
     return _in_turn([_allgather_base_(call, *pair) for pair in zip(targets, sources, strict=True)])
 
 
-def allgather_(call: Call, lists: Sequence[_Tensors], sources: _Tensors, *_: Any) -> Step:
+def allgather_(call: Collective, lists: Sequence[_Tensors], sources: _Tensors, *_: Any) -> Step:
     targets, source = _only(lists), _only(sources)
     call.buffer(source)
     _check_list(call, targets, source, one_size=False)
     own, aliases = call.entry(source), [call.entry(target, writable=True) for target in targets]
     if len({target.shape for target in targets}) == 1:
         # Torch gathers these in one buffer on the card, which is also the value of the future.
-        call.job.results = [source.new_empty((call.size, *targets[0].shape))]
-        parts = list(call.buffer(call.job.results[0], writable=True).tensor_split(call.size))
+        call.pending.results = [source.new_empty((call.size, *targets[0].shape))]
+        parts = list(call.buffer(call.pending.results[0], writable=True).tensor_split(call.size))
     else:
         parts = [_room_for(alias) for alias in aliases]
 
@@ -117,7 +117,7 @@ def allgather_(call: Call, lists: Sequence[_Tensors], sources: _Tensors, *_: Any
     return step
 
 
-def _reduce_scatter_base_(call: Call, target: Tensor, source: Tensor, op: Any, *_: Any) -> Step:
+def _reduce_scatter_base_(call: Collective, target: Tensor, source: Tensor, op: Any, *_: Any) -> Step:
     own, whole = call.buffer(target, writable=True), call.buffer(source)
     if target.dtype != source.dtype:
         raise TypeError("input tensor must be the same type as the output tensor.")
@@ -128,12 +128,12 @@ def _reduce_scatter_base_(call: Call, target: Tensor, source: Tensor, op: Any, *
     return _in_turn([partial(call.reduce, own, part, root, reduction) for root, part in parts])
 
 
-def reduce_scatter_tensor_coalesced_(call: Call, targets: _Tensors, sources: _Tensors, op: Any, *_: Any) -> Step:
+def reduce_scatter_tensor_coalesced_(call: Collective, targets: _Tensors, sources: _Tensors, op: Any, *_: Any) -> Step:
     pairs = zip(targets, sources, strict=True)
     return _in_turn([_reduce_scatter_base_(call, target, source, op) for target, source in pairs])
 
 
-def reduce_scatter_(call: Call, targets: _Tensors, lists: Sequence[_Tensors], op: Any, *_: Any) -> Step:
+def reduce_scatter_(call: Collective, targets: _Tensors, lists: Sequence[_Tensors], op: Any, *_: Any) -> Step:
     target, sources = _only(targets), _only(lists)
     call.buffer(target)
     _check_list(call, sources, target, one_size=False)
@@ -149,7 +149,7 @@ def reduce_scatter_(call: Call, targets: _Tensors, lists: Sequence[_Tensors], op
     return step
 
 
-def gather_(call: Call, lists: Sequence[_Tensors], sources: _Tensors, root: int, *_: Any) -> Step:
+def gather_(call: Collective, lists: Sequence[_Tensors], sources: _Tensors, root: int, *_: Any) -> Step:
     call.check_rank(root)
     own, targets = call.entry(_only(sources)), _only(lists) if root == call.rank else []
     if root == call.rank:
@@ -165,7 +165,7 @@ def gather_(call: Call, lists: Sequence[_Tensors], sources: _Tensors, root: int,
     return step
 
 
-def gather_into_tensor_(call: Call, target: Tensor, source: Tensor, root: int, *_: Any) -> Step:
+def gather_into_tensor_(call: Collective, target: Tensor, source: Tensor, root: int, *_: Any) -> Step:
     call.check_rank(root)
     own = call.buffer(source)
     if root != call.rank:
@@ -178,7 +178,7 @@ def gather_into_tensor_(call: Call, target: Tensor, source: Tensor, root: int, *
     return lambda: call.gather(parts, own, root)
 
 
-def scatter_(call: Call, targets: _Tensors, lists: Sequence[_Tensors], root: int, *_: Any) -> Step:
+def scatter_(call: Collective, targets: _Tensors, lists: Sequence[_Tensors], root: int, *_: Any) -> Step:
     call.check_rank(root)
     own, sources = call.entry(_only(targets), writable=True), _only(lists) if root == call.rank else []
     if root == call.rank:
@@ -193,7 +193,7 @@ def scatter_(call: Call, targets: _Tensors, lists: Sequence[_Tensors], root: int
     return step
 
 
-def _split_bytes(call: Call, tensor: Tensor, splits: list[int]) -> list[int]:
+def _split_bytes(call: Collective, tensor: Tensor, splits: list[int]) -> list[int]:
     rows = tensor.size(0)
     if not splits and rows % call.size:
         raise RuntimeError("Tensor's dim 0 does not divide equally across group size")
@@ -204,7 +204,9 @@ def _split_bytes(call: Call, tensor: Tensor, splits: list[int]) -> list[int]:
     return [count * (tensor.nbytes // max(rows, 1)) for count in splits or [rows // call.size] * call.size]
 
 
-def alltoall_base_(call: Call, target: Tensor, source: Tensor, received: list[int], sent: list[int], *_: Any) -> Step:
+def alltoall_base_(
+    call: Collective, target: Tensor, source: Tensor, received: list[int], sent: list[int], *_: Any
+) -> Step:
     into, out_of = call.buffer(target, writable=True), call.buffer(source)
     if received or sent:
         received, sent = _split_bytes(call, target, received), _split_bytes(call, source, sent)
@@ -214,7 +216,7 @@ def alltoall_base_(call: Call, target: Tensor, source: Tensor, received: list[in
     return lambda: call.all_to_all(into, out_of.clone() if in_place else out_of, received, sent)
 
 
-def alltoall_(call: Call, targets: _Tensors, sources: _Tensors, *_: Any) -> Step:
+def alltoall_(call: Collective, targets: _Tensors, sources: _Tensors, *_: Any) -> Step:
     if len(targets) != call.size or len(sources) != call.size:
         raise ValueError(f"all_to_all needs {call.size} input and output tensors, one for each rank")
     into, out_of = [call.buffer(t, writable=True) for t in targets], [call.buffer(t) for t in sources]
@@ -229,22 +231,22 @@ def alltoall_(call: Call, targets: _Tensors, sources: _Tensors, *_: Any) -> Step
     return step
 
 
-def barrier(call: Call, _: Tensor, cards: list[int], *__: Any) -> Step:
-    call.job.results = []
+def barrier(call: Collective, _: Tensor, cards: list[int], *__: Any) -> Step:
+    call.pending.results = []
     if cards:
         call.device = torch.device("cuda", cards[0])
     return call.barrier
 
 
-def _transfer(is_send: bool, call: Call, tensors: _Tensors, peer: int, *_: Any) -> Step:
+def _transfer(is_send: bool, call: Collective, tensors: _Tensors, peer: int, *_: Any) -> Step:
     call.check_rank(peer)
     transfer = Transfer(is_send, call.message(_only(tensors), writable=not is_send))
     if call.backend.batch is not None:
         call.backend.claim(tensors[0].device.index)
         route = peer, is_send or peer == call.rank  # a copy to this rank needs both of its ends
         call.backend.batch.transfers.setdefault(route, []).append(transfer)
-        call.job.aliases.clear()  # the batch unpins it
-        call.lane = None
+        call.pending.aliases.clear()  # the batch unpins it
+        call.work_queue = None
         return lambda: peer
     if peer == call.rank:
         raise torch.distributed.DistBackendError(
@@ -252,7 +254,7 @@ def _transfer(is_send: bool, call: Call, tensors: _Tensors, peer: int, *_: Any) 
             "put both in one batch_isend_irecv"
         )
     link = call.backend.link(peer)
-    call.lane = link.lane_for(is_send)
+    call.work_queue = link.queue_for(is_send)
     return lambda: link.exchange(call.backend, [transfer])
 
 

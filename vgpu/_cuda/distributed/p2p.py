@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._C._distributed_c10d import Work
 
-from vgpu._cuda.distributed.queues import GRACE_SECONDS, Job, Lane
+from vgpu._cuda.distributed.queues import GRACE_SECONDS, PendingWork, WorkQueue
 from vgpu._cuda.distributed.transport import MESSAGES_TAG, Gloo
 
 _SLOTS = 8  # of NCCL's buffer for a connection
@@ -23,14 +23,14 @@ class Transfer(NamedTuple):
 
 class Link:
     def __init__(self, peer: int) -> None:
-        self.sends, self.receives, self._peer = Lane(), Lane(), peer
+        self.sends, self.receives, self._peer = WorkQueue(), WorkQueue(), peer
         size = os.environ.get("NCCL_BUFFSIZE", "")
         self._slot_bytes = max((int(size) if size.isdecimal() else 4 << 20) // _SLOTS, 1)
         self._process = os.getpid()
         self._buffered: deque[tuple[Work, int]] = deque()  # sends that have ended for their caller, and their slots
 
     def exchange(self, gloo: Any, transfers: Sequence[Transfer]) -> int:
-        """Does transfers of one direction, on its lane. Sends that fit in the buffer end at once. Returns the peer."""
+        """Does transfers of one direction, on its queue. Sends that fit in the buffer end at once. Returns the peer."""
         if self._peer == gloo.rank():  # gloo has no connection for that
             _copy_to_self(transfers)
             return self._peer
@@ -50,19 +50,19 @@ class Link:
             raise RuntimeError(f"{error}. {_DEADLOCK}" if "Timed out" in str(error) else error) from None
         return self._peer
 
-    def lane_for(self, is_send: bool) -> Lane:
+    def queue_for(self, is_send: bool) -> WorkQueue:
         return self.sends if is_send else self.receives
 
     def start_flush(self, gloo: Any) -> bool:
         """The buffer is on this side, so its messages would be lost with the group. Returns whether there are any.
 
-        A stuck lane is left alone, and so is a forked child's copy of the link.
+        A stuck queue is left alone, and so is a forked child's copy of the link.
         """
         if not self._buffered or self._process != os.getpid() or not self.sends.drain(GRACE_SECONDS):
             return False
-        job = Job("SEND")
-        job.begin(lambda: self._wait_for_buffer(0, gloo.timeout))
-        self.sends.submit(job)
+        pending = PendingWork("SEND")
+        pending.begin(lambda: self._wait_for_buffer(0, gloo.timeout))
+        self.sends.submit(pending)
         return True
 
     def _wait_for_buffer(self, slots_in_use: int, timeout: timedelta) -> None:

@@ -29,7 +29,7 @@ def native(name: str) -> Callable[..., Any]:
     return function
 
 
-class Job:
+class PendingWork:
     """One call: the Work that its caller gets, and the operands that stay pinned until it ends."""
 
     def __init__(self, kind: str, results: Sequence[torch.Tensor] = ()) -> None:
@@ -64,31 +64,31 @@ class Job:
 
 
 class _Ticket:
-    """A job's place in a lane. It ends only once the lane's thread has let go of the job, and so is outside torch."""
+    """A call's place in a queue. It ends only once the queue's thread has let go of the call, and has left torch."""
 
-    def __init__(self, job: Job) -> None:
-        self.job: Job | None = job
-        self.work_id = id(job.work)
+    def __init__(self, pending: PendingWork) -> None:
+        self.pending: PendingWork | None = pending
+        self.work_id = id(pending.work)
         self.unfinished = threading.Lock()
         self.unfinished.acquire()
 
 
-class Lane:
-    """Its thread starts with the first job, and ends when the lane is gone and has no more."""
+class WorkQueue:
+    """Its thread starts with the first call, and ends when the queue is gone and has no more."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._queue: SimpleQueue[_Ticket | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
 
-    def submit(self, job: Job) -> None:
+    def submit(self, pending: PendingWork) -> None:
         with self._lock:
             if self._thread is None:
                 thread = threading.Thread(target=_serve, args=[self._queue], name="vgpu collectives", daemon=True)
                 thread.start()
                 self._thread = thread
                 weakref.finalize(self, self._queue.put, None).atexit = False
-            _under_way[ticket := _Ticket(job)] = self._thread
+            _under_way[ticket := _Ticket(pending)] = self._thread
             self._queue.put(ticket)
 
     def _tickets(self) -> list[_Ticket]:
@@ -98,11 +98,11 @@ class Lane:
         return any(ticket.work_id == id(work) for ticket in self._tickets())
 
     def drain(self, seconds: float | None = None) -> bool:
-        """Returns whether every job has ended."""
+        """Returns whether every call has ended."""
         return not _under_way or self._thread is threading.current_thread() or _wait(self._tickets(), seconds)
 
 
-_under_way: dict[_Ticket, threading.Thread] = {}  # of all lanes
+_under_way: dict[_Ticket, threading.Thread] = {}  # of all queues
 os.register_at_fork(after_in_child=_under_way.clear)
 
 
@@ -111,18 +111,23 @@ def drain_all(seconds: float) -> bool:
 
 
 def settle(work: Work) -> None:
-    """Waits until no lane holds the Work, so that its operands are freed when the program lets go of them."""
+    """Waits until no queue holds the Work, so that its operands are freed when the program lets go of them."""
     here = threading.current_thread()
     _wait(
-        [ticket for ticket, lane in _under_way.copy().items() if ticket.work_id == id(work) and lane is not here], None
+        [
+            ticket
+            for ticket, work_queue in _under_way.copy().items()
+            if ticket.work_id == id(work) and work_queue is not here
+        ],
+        None,
     )
 
 
 def _serve(queue: SimpleQueue[_Ticket | None]) -> None:
     while ticket := queue.get():
-        assert ticket.job is not None
-        ticket.job.run()
-        ticket.job = None
+        assert ticket.pending is not None
+        ticket.pending.run()
+        ticket.pending = None
         del _under_way[ticket]
         ticket.unfinished.release()
 

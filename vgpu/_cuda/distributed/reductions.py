@@ -42,7 +42,7 @@ class Reduction:
         kind = _Kind.SUM if self._averages or self._scales else self._kind
         if dtype == torch.bool and kind == _Kind.SUM:
             kind = _Kind.MAX  # a sum of bytes could wrap round to False
-        self.gloos, self._operator = ReduceOp(kind), _OPERATORS[kind]
+        self.gloo_op, self._operator = ReduceOp(kind), _OPERATORS[kind]
         self._carrier = torch.uint8 if dtype == torch.bool else self._dtype
 
     def contribution(self, data: torch.Tensor, *, may_overwrite: bool) -> torch.Tensor:

@@ -22,7 +22,7 @@ from vgpu._cuda.kernels.attention import dense, packed  # noqa: F401
 from vgpu._cuda.kernels.registry import KERNELS, Kernel
 from vgpu._cuda.ops import native_functions
 
-KEY = "PrivateUse3"  # kStandInKeys in the bridge
+KEY = "PrivateUse3"  # kPythonKernelKeys in the bridge
 
 _library: Any = torch._C._dispatch_library("IMPL", "aten", KEY)
 

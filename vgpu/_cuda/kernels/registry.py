@@ -1,4 +1,4 @@
-"""The table of our Python kernels."""
+"""The registry of our Python kernels."""
 
 import functools
 from collections.abc import Callable, Collection

@@ -15,27 +15,27 @@ def _lstm(
     from_input: Tensor, from_hidden: Tensor, memory: Tensor, bias: Tensor | None = None, other: Tensor | None = None
 ) -> tuple[Tensor, ...]:
     gates = _biased(from_input, bias) + _biased(from_hidden, other)
-    admit, keep, candidate, emit = gates.chunk(4, 1)
-    updated = keep.sigmoid_() * memory + admit.sigmoid_() * candidate.tanh_()
-    return tuple(part.to(memory.dtype) for part in (emit.sigmoid_() * updated.tanh(), updated, gates))
+    input_gate, forget_gate, candidate, output_gate = gates.chunk(4, 1)
+    updated = forget_gate.sigmoid_() * memory + input_gate.sigmoid_() * candidate.tanh_()
+    return tuple(part.to(memory.dtype) for part in (output_gate.sigmoid_() * updated.tanh(), updated, gates))
 
 
 @kernel("_thnn_fused_lstm_cell_backward_impl")
 def _lstm_backward(
     to_hidden: Tensor | None, to_updated: Tensor | None, memory: Tensor, updated: Tensor, gates: Tensor, biased: bool
 ) -> tuple[Tensor | None, ...]:
-    admit, keep, candidate, emit = wide(gates).chunk(4, 1)
+    input_gate, forget_gate, candidate, output_gate = wide(gates).chunk(4, 1)
     squashed = wide(updated).tanh()
     to_hidden = torch.zeros_like(squashed) if to_hidden is None else to_hidden
-    total = to_hidden * emit * (1 - squashed.square()) + (0 if to_updated is None else to_updated)
+    total = to_hidden * output_gate * (1 - squashed.square()) + (0 if to_updated is None else to_updated)
     parts = (
-        total * candidate * admit * (1 - admit),
-        total * memory * keep * (1 - keep),
-        total * admit * (1 - candidate.square()),
-        to_hidden * squashed * emit * (1 - emit),
+        total * candidate * input_gate * (1 - input_gate),
+        total * memory * forget_gate * (1 - forget_gate),
+        total * input_gate * (1 - candidate.square()),
+        to_hidden * squashed * output_gate * (1 - output_gate),
     )
     to_gates = torch.cat(parts, 1).to(memory.dtype)
-    return to_gates, (total * keep).to(memory.dtype), to_gates.sum(0) if biased else None
+    return to_gates, (total * forget_gate).to(memory.dtype), to_gates.sum(0) if biased else None
 
 
 @kernel("_thnn_fused_gru_cell")
@@ -43,16 +43,19 @@ def _gru(
     from_input: Tensor, from_hidden: Tensor, hidden: Tensor, bias: Tensor | None = None, other: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     x, h = _biased(from_input, bias).chunk(3, 1), _biased(from_hidden, other).chunk(3, 1)
-    reset, keep = (x[0] + h[0]).sigmoid_(), (x[1] + h[1]).sigmoid_()
+    reset, update = (x[0] + h[0]).sigmoid_(), (x[1] + h[1]).sigmoid_()
     candidate = (x[2] + reset * h[2]).tanh_()
-    workspace = torch.cat([reset, keep, candidate, wide(hidden), h[2]], 1)
-    return (candidate + keep * (hidden - candidate)).to(hidden.dtype), workspace.to(hidden.dtype)
+    workspace = torch.cat([reset, update, candidate, wide(hidden), h[2]], 1)
+    return (candidate + update * (hidden - candidate)).to(hidden.dtype), workspace.to(hidden.dtype)
 
 
 @kernel("_thnn_fused_gru_cell_backward")
 def _gru_backward(gradient: Tensor, workspace: Tensor, biased: bool) -> tuple[Tensor | None, ...]:
-    reset, keep, candidate, hidden, from_hidden = wide(workspace).chunk(5, 1)
-    to_candidate = gradient * (1 - keep) * (1 - candidate.square())
-    shared = [to_candidate * from_hidden * reset * (1 - reset), gradient * (hidden - candidate) * keep * (1 - keep)]
+    reset, update, candidate, hidden, from_hidden = wide(workspace).chunk(5, 1)
+    to_candidate = gradient * (1 - update) * (1 - candidate.square())
+    shared = [
+        to_candidate * from_hidden * reset * (1 - reset),
+        gradient * (hidden - candidate) * update * (1 - update),
+    ]
     gates = [torch.cat([*shared, last], 1).to(gradient.dtype) for last in (to_candidate, to_candidate * reset)]
-    return *gates, (gradient * keep).to(gradient.dtype), *(part.sum(0) if biased else None for part in gates)
+    return *gates, (gradient * update).to(gradient.dtype), *(part.sum(0) if biased else None for part in gates)

@@ -8,7 +8,7 @@ import torch
 from vgpu._cuda.ops import dtypes
 
 
-class Call:
+class OpCall:
     """Arguments are found by name. Python numbers that stood for tensors are numbers again."""
 
     def __init__(self, op: str, schema: torch.FunctionSchema, values: list[Any]) -> None:

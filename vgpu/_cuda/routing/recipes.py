@@ -23,12 +23,12 @@ def _mask(dtypes: Iterable[torch.dtype]) -> int:
 
 def for_cards() -> routes.Routes:
     chosen = routes.choose()
-    _follow_torchs_table(chosen)
+    _follow_native_functions(chosen)
     for op, kernel in kernels.install().items():
         recipe = chosen.setdefault((op, ""), Recipe(Route.HOST))
         if recipe.route != Route.HOST_BY_ENTRY:
             recipe.route = Route.DEVICE if kernel.on_device else Route.HOST
-        recipe.stand_in, recipe.stand_in_dtypes = not kernel.dtypes, _mask(kernel.dtypes)
+        recipe.python_kernel, recipe.python_kernel_dtypes = not kernel.dtypes, _mask(kernel.dtypes)
         recipe.host_results, recipe.checked_when = kernel.host_results, When.NEVER
         availability.unsupported.discard((op, ""))
     # oneDNN's workspace is not the card's. See cudnn_rnn.py for what is booked instead.
@@ -46,7 +46,7 @@ def for_cards() -> routes.Routes:
     return chosen
 
 
-def _follow_torchs_table(chosen: routes.Routes) -> None:
+def _follow_native_functions(chosen: routes.Routes) -> None:
     table = native_functions.kernels()
     for op, keys in table.items():
         is_composite = any(key.startswith("Composite") for key in keys)
@@ -66,13 +66,13 @@ def _amend(op: str, recipe: Recipe) -> None:
     name = op.partition(".")[0]
     if name.startswith("_foreach_") and "copy" not in name:
         recipe.checked_when |= When.MIXED_DEVICES
-    if name in temporaries.TABLE:
-        recipe.scratch = temporaries.TABLE[name].when
+    if name in temporaries.BY_OP:
+        recipe.temporaries = temporaries.BY_OP[name].when
     name = name.removesuffix("_")
     if recipe.route != Route.HOST:
         return
     recipe.uses_blas = name in _BLAS
-    if name in widening.DTYPES and not recipe.stand_in:
+    if name in widening.DTYPES and not recipe.python_kernel:
         recipe.widened_dtypes = _mask(widening.DTYPES[name])
         recipe.wide_results = widening.WIDE_RESULTS.get(name, 0)
         recipe.wide_arguments = routes.positions(op, widening.WIDE_ARGUMENTS.get(name, ()))

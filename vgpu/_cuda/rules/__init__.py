@@ -1,7 +1,7 @@
 """What a card refuses. The bridge shows `check` only the calls that may break a rule."""
 
 from vgpu._cuda import cards
-from vgpu._cuda.ops.op_call import Call
+from vgpu._cuda.ops.op_call import OpCall
 from vgpu._cuda.rules import arguments, attention, availability, determinism, dtypes, limits, matmul, placement, syncs
 from vgpu._cuda.rules.registry import RULES
 
@@ -9,7 +9,7 @@ __all__ = ["RULES", "arguments", "attention", "check", "determinism", "dtypes", 
 
 
 @cards.compared("refusal")
-def check(call: Call) -> None:
+def check(call: OpCall) -> None:
     availability.check(call)
     placement.check(call)
     limits.check_elementwise(call)

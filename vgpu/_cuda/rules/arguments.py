@@ -4,7 +4,7 @@ import torch
 
 from vgpu._cuda import cards
 from vgpu._cuda.ops.dtypes import name_of
-from vgpu._cuda.ops.op_call import Call
+from vgpu._cuda.ops.op_call import OpCall
 from vgpu._cuda.rules import placement
 from vgpu._cuda.rules.registry import rule
 from vgpu.bridge._recipe import When
@@ -13,7 +13,7 @@ rule("convolution", "_convolution", when=When.MIXED_FLOATS)(placement.check_conv
 
 
 @rule("native_layer_norm", "native_group_norm", when=When.MIXED_FLOATS)
-def _norm_parameters(call: Call) -> None:
+def _norm_parameters(call: OpCall) -> None:
     """The CPU takes half-precision input with float32 parameters."""
     for name in ("weight", "bias"):
         if call[name] is not None and call[name].dtype != call["input"].dtype:
@@ -22,7 +22,7 @@ def _norm_parameters(call: Call) -> None:
 
 
 @rule("_fft_r2c", "_fft_c2c", "_fft_c2r", dtypes=[torch.float16, torch.bfloat16, torch.complex32])
-def _half_fft(call: Call) -> None:
+def _half_fft(call: OpCall) -> None:
     source = call["self"]
     if source.dtype not in (torch.float16, torch.bfloat16, torch.complex32):
         return
@@ -44,5 +44,5 @@ def _half_fft(call: Call) -> None:
 
 
 @rule("sspaddmm", when=When.ALWAYS)
-def _sparse_result(call: Call) -> None:
+def _sparse_result(call: OpCall) -> None:
     raise RuntimeError("NYI: CUDA sspaddmm is not implemented")

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from vgpu._cuda import cards
 from vgpu._cuda.ops.dtypes import HALVES
-from vgpu._cuda.ops.op_call import Call
+from vgpu._cuda.ops.op_call import OpCall
 from vgpu._cuda.rules import limits
 from vgpu._cuda.rules.registry import rule
 from vgpu.bridge._recipe import When
@@ -13,7 +13,7 @@ from vgpu.bridge._recipe import When
 _ALIGNMENT = 16  # bytes, from compute capability 8 on
 
 
-def _batches_and_heads(call: Call) -> tuple[int, int]:
+def _batches_and_heads(call: OpCall) -> tuple[int, int]:
     """The ops that `scaled_dot_product_attention` calls have the heads second, and the others last but one."""
     query = call["query"]
     heads = query.size(1 if call.name.startswith("_scaled") else -2)
@@ -21,7 +21,7 @@ def _batches_and_heads(call: Call) -> tuple[int, int]:
 
 
 @rule("_scaled_dot_product_flash_attention", "_flash_attention_forward", when=When.ALWAYS)
-def _flash(call: Call) -> None:
+def _flash(call: OpCall) -> None:
     if cards.profile.capability < (8, 0):
         raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
     if call["query"].dtype not in HALVES:
@@ -35,7 +35,7 @@ def _is_misaligned(tensor: Tensor, dim: int) -> bool:
     return tensor.size(dim) > 1 and tensor.stride(dim) * tensor.itemsize % _ALIGNMENT != 0
 
 
-def _check_alignment(call: Call) -> None:
+def _check_alignment(call: OpCall) -> None:
     operands, bias = {name: call[name] for name in ("query", "key", "value")}, call["attn_bias"]
     if any(_is_misaligned(tensor, 1) for tensor in operands.values()):
         raise RuntimeError("cutlassF: no kernel found to launch!")
@@ -51,7 +51,7 @@ def _check_alignment(call: Call) -> None:
 
 
 @rule("_scaled_dot_product_efficient_attention", "_efficient_attention_forward", when=When.ALWAYS)
-def _efficient(call: Call) -> None:
+def _efficient(call: OpCall) -> None:
     dtype, (batches, heads) = call["query"].dtype, _batches_and_heads(call)
     if dtype == torch.float64 or (dtype == torch.bfloat16 and cards.profile.capability < (8, 0)):
         raise RuntimeError("cutlassF: no kernel found to launch!")

@@ -3,7 +3,7 @@
 import torch
 
 from vgpu._cuda.ops import native_functions
-from vgpu._cuda.ops.op_call import Call
+from vgpu._cuda.ops.op_call import OpCall
 
 # Torch's own operators for the CPU alone. Any other library's op runs here if it has a CPU kernel.
 _CPU_LIBRARIES = ("quantized::", "_quantized::", "mkldnn::", "mkl::", "onednn::", "prepacked::", "sparse::")
@@ -13,7 +13,7 @@ missing: set[tuple[str, str]] = set()  # by op and the prefix of the dispatch ke
 unsupported: set[tuple[str, str]] = set()
 
 
-def key_prefix(call: Call) -> str:
+def key_prefix(call: OpCall) -> str:
     tensors = [tensor for _, tensor in call.tensors()]
     if any(tensor.is_nested for tensor in tensors):
         return "NestedTensor"
@@ -22,7 +22,7 @@ def key_prefix(call: Call) -> str:
     return "Sparse" if any(tensor.is_sparse for tensor in tensors) else ""
 
 
-def check(call: Call) -> None:
+def check(call: OpCall) -> None:
     prefix = key_prefix(call)
     name = call.op if "::" in call.op else f"aten::{call.op}"
     if (call.op, prefix) in missing or (name.startswith(_CPU_LIBRARIES) and not name.startswith(_ALSO_ON_CARDS)):
@@ -40,5 +40,5 @@ def check(call: Call) -> None:
         path = name.replace("::", ".") + ("" if "." in name else ".default")
         raise NotImplementedError(
             f"Could not run '{name}' on a virtual card, which cannot run CUDA code and found no CPU kernel for it. "
-            f"Supply a stand-in in Python:\n\n@vgpu.implements(torch.ops.{path})\ndef _(super_fn, *args): ..."
+            f"Supply an override in Python:\n\n@vgpu.implements(torch.ops.{path})\ndef _(super_fn, *args): ..."
         )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch._prims_common import alert_not_deterministic
 
-from vgpu._cuda.ops.op_call import Call
+from vgpu._cuda.ops.op_call import OpCall
 from vgpu._cuda.rules.registry import rule
 from vgpu.bridge._recipe import When
 
@@ -37,7 +37,7 @@ _ALWAYS = {
     "grid_sampler_3d_backward": "grid_sampler_3d_backward_cuda",
 }
 
-_SOMETIMES: dict[str, tuple[str, Callable[[Call], bool]]] = {
+_SOMETIMES: dict[str, tuple[str, Callable[[OpCall], bool]]] = {
     "nll_loss2d_forward": ("nll_loss2d_forward_out_cuda_template", lambda call: call["reduction"] != 0),
     "_embedding_bag_dense_backward": ("embedding_bag_backward_cuda_max", lambda call: call["mode"] == 2),
     "put_": ("put_", lambda call: call["accumulate"]),
@@ -55,7 +55,7 @@ _SOMETIMES: dict[str, tuple[str, Callable[[Call], bool]]] = {
 
 
 @rule(*_ALWAYS, *_SOMETIMES, when=When.DETERMINISTIC)
-def _check(call: Call) -> None:
+def _check(call: OpCall) -> None:
     if call.name in _ALWAYS:
         alert_not_deterministic(_ALWAYS[call.name])
     elif _SOMETIMES[call.name][1](call):
@@ -73,7 +73,7 @@ _warned: set[str] = set()
 
 
 @rule(*_ATTENTION, when=When.DETERMINISTIC)
-def _attention(call: Call) -> None:
+def _attention(call: OpCall) -> None:
     """These have a deterministic way, which `warn_only` does not choose."""
     kernel = _ATTENTION[call.name]
     if torch.get_deterministic_debug_mode() == 1 and (kernel not in _warned or torch.is_warn_always_enabled()):

@@ -3,7 +3,7 @@
 import torch
 
 from vgpu._cuda.ops.dtypes import FLOAT8, HALVES, INTEGERS, name_of
-from vgpu._cuda.ops.op_call import Call
+from vgpu._cuda.ops.op_call import OpCall
 from vgpu._cuda.rules.registry import rule
 
 # The name of CUDA's kernel in the error, the dtypes, and the ops.
@@ -32,7 +32,7 @@ def _not_implemented(kernel: str, dtype: torch.dtype) -> NotImplementedError:
 
 def _refuse(kernel: str, dtypes: tuple[torch.dtype, ...], ops: tuple[str, ...]) -> None:
     @rule(*ops, dtypes=dtypes)
-    def check(call: Call) -> None:
+    def check(call: OpCall) -> None:
         operands = [tensor for name, tensor in call.tensors() if name != "indices"]
         # Mixed dtypes are promoted, or get the CPU's error. An empty product returns before it picks a kernel.
         found = {tensor.dtype for tensor in operands}
@@ -47,31 +47,31 @@ if torch.__version__ < "2.14":
 
 
 @rule("scatter_reduce", "scatter_reduce_", dtypes=[torch.bool])
-def _scatter_reduce(call: Call) -> None:
+def _scatter_reduce(call: OpCall) -> None:
     if call["self"].dtype == torch.bool and call["reduce"] in ("prod", "amin", "amax") and call["index"].numel():
         raise _not_implemented("cuda_scatter_gather_base_kernel_func", torch.bool)
 
 
 @rule("native_dropout_backward", dtypes=INTEGERS)  # not bool too: every call has a bool mask
-def _dropout_backward(call: Call) -> None:
+def _dropout_backward(call: OpCall) -> None:
     if call["grad_output"].dtype in INTEGERS:
         raise _not_implemented("masked_scale", call["grad_output"].dtype)
 
 
 @rule("_amp_foreach_non_finite_check_and_unscale_", dtypes=[torch.bfloat16])
-def _unscale(call: Call) -> None:
+def _unscale(call: OpCall) -> None:
     if any(gradient.dtype == torch.bfloat16 for gradient in call["self"]):
         raise _not_implemented("_amp_foreach_non_finite_check_and_unscale_cuda", torch.bfloat16)
 
 
 @rule("_embedding_bag_per_sample_weights_backward", dtypes=[torch.bfloat16])
-def _bag_weights_backward(call: Call) -> None:
+def _bag_weights_backward(call: OpCall) -> None:
     if call["grad"].dtype == torch.bfloat16:
         raise _not_implemented("_embedding_bag_per_sample_weights_backward_cuda", torch.bfloat16)
 
 
 @rule("mm", "addmm", "addmm_", sparse_dtypes=HALVES)
-def _coo_product(call: Call) -> None:
+def _coo_product(call: OpCall) -> None:
     left, right = call["mat1" if "mat1" in call.parameters else "self"], call["mat2"]
     if left.is_sparse and right.layout == torch.strided and left.dtype == right.dtype in HALVES and left._nnz():
         raise _not_implemented("addmm_sparse_cuda", left.dtype)

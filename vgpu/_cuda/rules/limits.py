@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vgpu._cuda import errors
-from vgpu._cuda.ops.op_call import Call
+from vgpu._cuda.ops.op_call import OpCall
 from vgpu._cuda.rules.registry import rule
 from vgpu.bridge._recipe import When
 
@@ -33,14 +33,14 @@ def check_grid(*sizes: int) -> None:
         raise errors.cuda_error(errors.INVALID_CONFIGURATION if is_cuda_12 else errors.INVALID_VALUE)
 
 
-def _is_elementwise(call: Call) -> bool:
+def _is_elementwise(call: OpCall) -> bool:
     name, _, overload = call.op.partition(".")
     if "::" in name or name == "copy_":
         return name == "copy_" and call["self"].device == call["src"].device
     return torch.Tag.pointwise in getattr(getattr(torch.ops.aten, name), overload or "default").tags
 
 
-def check_elementwise(call: Call) -> None:
+def check_elementwise(call: OpCall) -> None:
     """Dimensions that follow each other in every operand's memory are merged first."""
     operands = [tensor for _, tensor in call.tensors() if tensor.layout == torch.strided and not tensor.is_nested]
     if max(map(Tensor.dim, operands), default=0) <= _MOST_DIMS or not _is_elementwise(call):
@@ -57,31 +57,31 @@ def check_elementwise(call: Call) -> None:
 
 
 @rule(*_TOO_MANY_DIMS)
-def _dimensions(call: Call) -> None:
+def _dimensions(call: OpCall) -> None:
     if call["self"].dim() > _MOST_DIMS and (call.get("dim") is not None or call.name == "nonzero"):
         raise RuntimeError(_TOO_MANY_DIMS[call.name])
 
 
 @rule(*_PADS, *(f"{name}_backward" for name in _PADS), when=When.LARGE)
-def _padding(call: Call) -> None:
+def _padding(call: OpCall) -> None:
     for name, text in (("self", "input"), ("grad_output", "output gradient")):
         if name in call.parameters and call[name].numel() > INT_MAX:
             raise RuntimeError(f"{text} tensor must fit into 32-bit index math")
 
 
 @rule("sort", when=When.LARGE)
-def _sort(call: Call) -> None:
+def _sort(call: OpCall) -> None:
     if call["self"].dim() and call["self"].size(call["dim"]) > INT_MAX:
         raise RuntimeError("The dimension being sorted can not have more than INT_MAX elements.")
 
 
 @rule("_unique", "_unique2", when=When.LARGE)
-def _unique(call: Call) -> None:
+def _unique(call: OpCall) -> None:
     if (count := call["self"].numel()) > INT_MAX:
         raise RuntimeError(f"num_inp {count} is too big to for CUB")
 
 
-def _taps(call: Call, axis: int) -> int:
+def _taps(call: OpCall, axis: int) -> int:
     """How many of the input's pixels the filter may cover along that axis."""
     source, target, factor = call["self"].size(2 + axis), call["output_size"][axis], call[f"scales_{'hw'[axis]}"]
     if call["align_corners"]:
@@ -92,7 +92,7 @@ def _taps(call: Call, axis: int) -> int:
 
 
 @rule("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", when=When.ALWAYS)
-def _antialiased_resize(call: Call) -> None:
+def _antialiased_resize(call: OpCall) -> None:
     """A block of threads keeps its filter's weights in shared memory, and has as many rows as fit there."""
     if call["self"].dim() != 4 or len(call["output_size"]) != 2 or not call["self"].is_floating_point():
         return

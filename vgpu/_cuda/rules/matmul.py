@@ -4,13 +4,13 @@ import torch
 
 from vgpu._cuda import cards
 from vgpu._cuda.ops.dtypes import HALVES, c_name_of, name_of
-from vgpu._cuda.ops.op_call import Call
+from vgpu._cuda.ops.op_call import OpCall
 from vgpu._cuda.rules.registry import rule
 from vgpu.bridge._recipe import When
 
 
 @rule("mm", "addmm", "bmm", "baddbmm", when=When.MIXED_FLOATS)
-def _factors(call: Call) -> None:
+def _factors(call: OpCall) -> None:
     """The CPU refuses these in other words, and a Meta kernel not at all."""
     left, right, *_ = (
         tensor.dtype for name, tensor in call.tensors() if name != "self" or "beta" not in call.parameters
@@ -26,7 +26,7 @@ def _factors(call: Call) -> None:
 
 
 @rule("_int_mm", when=When.ALWAYS)
-def _int8_product(call: Call) -> None:
+def _int8_product(call: OpCall) -> None:
     left, right = call["self"], call["mat2"]
     if left.dim() != 2 or right.dim() != 2:
         return
@@ -49,7 +49,7 @@ def _against_bias(bias: torch.dtype, result: torch.dtype) -> str | None:
 
 
 @rule("_scaled_mm", "_scaled_mm_v2", when=When.ALWAYS)
-def _float8_product(call: Call) -> None:
+def _float8_product(call: OpCall) -> None:
     left, right, error = call["self"], call["mat2"], RuntimeError if call.name == "_scaled_mm" else ValueError
     if cards.profile.capability < (8, 9):
         raise RuntimeError(

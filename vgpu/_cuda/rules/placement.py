@@ -10,7 +10,7 @@ import torch
 
 from vgpu._backend.routes import ANY_DEVICE
 from vgpu._cuda.ops import native_functions
-from vgpu._cuda.ops.op_call import Call
+from vgpu._cuda.ops.op_call import OpCall
 from vgpu._cuda.rules import availability
 
 _MIXED = "Expected all tensors to be on the same device, but "
@@ -29,13 +29,13 @@ _SCALAR_OF_THREE = {"addcmul": "tensor2", "lerp": "weight"}
 _NO_SCALARS = {"mse_loss", "smooth_l1_loss", "binary_cross_entropy", "binomial", "addcdiv", "addcdiv_"}
 
 
-def _check_indices(call: Call) -> None:
+def _check_indices(call: OpCall) -> None:
     device = call["self"].device
     if any(index is not None and not index.is_cpu and index.device != device for index in call["indices"]):
         raise RuntimeError(f"indices should be either on cpu or on the same device as the indexed tensor ({device})")
 
 
-def _check_mask(call: Call) -> None:
+def _check_mask(call: OpCall) -> None:
     if "value" in dict(call.tensors()) and call["self"].is_cpu:
         raise RuntimeError("masked_fill_: Expected inputs to be on same device")
     if call["mask"].device != call["self"].device:
@@ -45,14 +45,14 @@ def _check_mask(call: Call) -> None:
         )
 
 
-def check_convolution_types(call: Call) -> None:
+def check_convolution_types(call: OpCall) -> None:
     source = call["input"].type()
     for name in ("weight", "bias"):
         if call[name] is not None and call[name].type() != source:
             raise RuntimeError(f"Input type ({source}) and {name} type ({call[name].type()}) should be the same")
 
 
-_OWN_CHECKS: dict[str, Callable[[Call], None]] = {
+_OWN_CHECKS: dict[str, Callable[[OpCall], None]] = {
     "index": _check_indices,
     "_index_put_impl_": _check_indices,
     "masked_fill_": _check_mask,
@@ -61,7 +61,7 @@ _OWN_CHECKS: dict[str, Callable[[Call], None]] = {
 }
 
 
-def check(call: Call) -> None:
+def check(call: OpCall) -> None:
     operands = list(call.tensors())
     if len({tensor.device for _, tensor in operands}) < 2:
         return
@@ -86,7 +86,7 @@ def check(call: Call) -> None:
         raise RuntimeError(f"{_MIXED}found at least two devices, cuda:{torch.cuda.current_device()} and cpu!")
 
 
-def _check_by_index(call: Call) -> None:
+def _check_by_index(call: OpCall) -> None:
     """A card's error for these is the first sentence alone, which does not say that the lists may span devices."""
     lists = [call[name] for name, parameter in call.parameters.items() if str(parameter.type) == "List[Tensor]"]
     for entry in zip(*lists, strict=False):
@@ -98,7 +98,7 @@ def _check_by_index(call: Call) -> None:
             )
 
 
-def _check_as_generated(call: Call, key: str, operands: list[tuple[str, torch.Tensor]]) -> None:
+def _check_as_generated(call: OpCall, key: str, operands: list[tuple[str, torch.Tensor]]) -> None:
     outs = [operand for operand in operands if call.parameters[operand[0]].is_out]
     checked = outs + [operand for operand in operands if not call.parameters[operand[0]].kwarg_only]
     for name, tensor in checked:
@@ -110,7 +110,7 @@ def _check_as_generated(call: Call, key: str, operands: list[tuple[str, torch.Te
             )
 
 
-def _may_be_scalar(call: Call, name: str, tensor: torch.Tensor) -> bool:
+def _may_be_scalar(call: OpCall, name: str, tensor: torch.Tensor) -> bool:
     alias = call.parameters[name].alias_info
     if not tensor.is_cpu or tensor.dim() or call[name] is not tensor or (alias and alias.is_write):
         return False

@@ -1,4 +1,4 @@
-"""The table of rules by op."""
+"""The registry of rules by op."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection
@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from vgpu._cuda.ops.op_call import Call
+from vgpu._cuda.ops.op_call import OpCall
 from vgpu.bridge._recipe import When
 
-Check = Callable[[Call], None]
+Check = Callable[[OpCall], None]
 
 
 class Rule(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from vgpu._cuda.ops.op_call import Call
+from vgpu._cuda.ops.op_call import OpCall
 from vgpu._cuda.rules.registry import rule
 from vgpu._cuda.runtime.devices import note_sync
 from vgpu.bridge._recipe import When
@@ -27,11 +27,11 @@ _ALWAYS = (
 )
 
 
-def _copies_across(call: Call) -> bool:
+def _copies_across(call: OpCall) -> bool:
     return call["self"].is_cpu != call["src"].is_cpu and not call["non_blocking"] and call["self"].numel() > 0
 
 
-def _reads_indices(call: Call) -> bool:
+def _reads_indices(call: OpCall) -> bool:
     indices = [index for index in call["indices"] if index is not None]
     values = call.get("values")
     masks = [index for index in indices if index.dtype in (torch.bool, torch.uint8) and index.is_cuda]
@@ -40,12 +40,12 @@ def _reads_indices(call: Call) -> bool:
     return bool(masks) or any(index.is_cpu for index in indices) or (values is not None and values.is_cpu)
 
 
-def _has_value_on_card(call: Call) -> bool:
+def _has_value_on_card(call: OpCall) -> bool:
     return isinstance(call["value"], torch.Tensor) and call["value"].is_cuda
 
 
 _TO_SPARSE = ("_to_sparse", "_to_sparse_csr", "_to_sparse_csc", "_to_sparse_bsr", "_to_sparse_bsc")
-_SOMETIMES: dict[str, Callable[[Call], bool]] = {
+_SOMETIMES: dict[str, Callable[[OpCall], bool]] = {
     "copy_": _copies_across,
     "index": _reads_indices,
     "_index_put_impl_": _reads_indices,
@@ -59,6 +59,6 @@ _SOMETIMES: dict[str, Callable[[Call], bool]] = {
 
 
 @rule(*_ALWAYS, *_SOMETIMES, when=When.SYNC_DEBUGGING)
-def _check(call: Call) -> None:
+def _check(call: OpCall) -> None:
     if call.name in _ALWAYS or _SOMETIMES[call.name](call):
         note_sync()

@@ -4,17 +4,17 @@ Recordings from real cards confirm the reductions' and a small indexing backward
 """
 
 from vgpu._cuda import cards
-from vgpu._cuda.ops.op_call import Call
-from vgpu._cuda.temporaries import attention, copies, indexing, reductions  # noqa: F401 (each adds to the table)
-from vgpu._cuda.temporaries.registry import TABLE, Temporary
+from vgpu._cuda.ops.op_call import OpCall
+from vgpu._cuda.temporaries import attention, copies, indexing, reductions  # noqa: F401 (each adds to the registry)
+from vgpu._cuda.temporaries.registry import BY_OP, Temporary
 
-__all__ = ["TABLE", "of"]
+__all__ = ["BY_OP", "of"]
 
 
 @cards.compared("temporaries")
-def of(call: Call) -> list[int]:
+def of(call: OpCall) -> list[int]:
     """The fields of each. The bridge remembers the answer, so it must follow from shapes, strides, dtypes, devices,
     plain arguments and the deterministic mode alone.
     """
-    blocks = (Temporary(each) if isinstance(each, int) else each for each in TABLE[call.name].sizes(call))
+    blocks = (Temporary(each) if isinstance(each, int) else each for each in BY_OP[call.name].sizes(call))
     return [field for block in blocks if block.nbytes for field in block]

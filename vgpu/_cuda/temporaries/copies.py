@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from vgpu._cuda import cards
-from vgpu._cuda.ops.op_call import Call
+from vgpu._cuda.ops.op_call import OpCall
 from vgpu._cuda.temporaries.registry import Sizes, Temporary, takes
-from vgpu.bridge._recipe import Scratch
+from vgpu.bridge._recipe import Temporaries
 
 _NEED_CONTIGUOUS = """
     _softmax _log_softmax _log_softmax_backward_data native_layer_norm native_layer_norm_backward _fused_rms_norm
@@ -22,12 +22,12 @@ _NEED_A_FORMAT = """
 """.split()
 
 
-def _inputs(call: Call) -> list[Tensor]:
+def _inputs(call: OpCall) -> list[Tensor]:
     return [tensor for name, tensor in call.tensors() if not call.parameters[name].is_out]
 
 
-@takes(Scratch.UNLESS_DENSE, "mm", "addmm", "bmm", "baddbmm")
-def _factors(call: Call) -> Sizes:
+@takes(Temporaries.UNLESS_DENSE, "mm", "addmm", "bmm", "baddbmm")
+def _factors(call: OpCall) -> Sizes:
     """cuBLAS takes matrices by rows or by columns, and torch copies any other."""
     names = [name for name in ("self", "mat1", "mat2", "batch1", "batch2") if name in call.parameters][-2:]
     for factor in map(call.get, names):
@@ -36,21 +36,21 @@ def _factors(call: Call) -> Sizes:
             yield factor.nbytes
 
 
-@takes(Scratch.UNLESS_CONTIGUOUS, *_NEED_CONTIGUOUS)
-def _contiguous_copies(call: Call) -> Sizes:
+@takes(Temporaries.UNLESS_CONTIGUOUS, *_NEED_CONTIGUOUS)
+def _contiguous_copies(call: OpCall) -> Sizes:
     return (tensor.nbytes for tensor in _inputs(call) if not tensor.is_contiguous())
 
 
-@takes(Scratch.UNLESS_CONTIGUOUS, *_NEED_A_FORMAT)
-def _copies_in_a_format(call: Call) -> Sizes:
+@takes(Temporaries.UNLESS_CONTIGUOUS, *_NEED_A_FORMAT)
+def _copies_in_a_format(call: OpCall) -> Sizes:
     """One of them is taken to be enough, though a call that mixes the two copies more."""
     for tensor in _inputs(call):
         if not (tensor.is_contiguous() or (tensor.dim() > 2 and tensor.movedim(1, -1).is_contiguous())):
             yield tensor.nbytes
 
 
-@takes(Scratch.ALWAYS, "_softmax_backward_data")
-def _softmax_backward(call: Call) -> Sizes:
+@takes(Temporaries.ALWAYS, "_softmax_backward_data")
+def _softmax_backward(call: OpCall) -> Sizes:
     """The kernel is given the product of the gradient and the output."""
     gradient, output = call["grad_output"], call["output"]
     yield gradient.nbytes
@@ -60,8 +60,8 @@ def _softmax_backward(call: Call) -> Sizes:
         yield output.nbytes
 
 
-@takes(Scratch.ALWAYS, "cumsum", "cumprod", "cumsum_", "cumprod_")
-def _scan(call: Call) -> Sizes:
+@takes(Temporaries.ALWAYS, "cumsum", "cumprod", "cumsum_", "cumprod_")
+def _scan(call: OpCall) -> Sizes:
     source = call["self"]
     is_promoted = not (source.is_floating_point() or source.is_complex() or call.name.endswith("_"))
     dtype = call.dtype("dtype") or (torch.int64 if is_promoted else source.dtype)
@@ -71,25 +71,25 @@ def _scan(call: Call) -> Sizes:
         yield source.numel() * dtype.itemsize
 
 
-@takes(Scratch.ALWAYS, "mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy")
-def _unreduced_loss(call: Call) -> Sizes:
+@takes(Temporaries.ALWAYS, "mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy")
+def _unreduced_loss(call: OpCall) -> Sizes:
     if call["reduction"]:
         yield max(tensor.nbytes for _, tensor in call.tensors())
 
 
-@takes(Scratch.ALWAYS, "multinomial")
-def _sampling(call: Call) -> Sizes:
+@takes(Temporaries.ALWAYS, "multinomial")
+def _sampling(call: OpCall) -> Sizes:
     """Exponential noise to divide by; or else the weights, their shares and the running sums of those."""
     yield from [call["self"].nbytes] * (3 if call["replacement"] and call["num_samples"] > 1 else 1)
 
 
-@takes(Scratch.ALWAYS, "_fft_c2r")
-def _inverse_transform(call: Call) -> Sizes:
+@takes(Temporaries.ALWAYS, "_fft_c2r")
+def _inverse_transform(call: OpCall) -> Sizes:
     yield call["self"].nbytes  # cuFFT overwrites its input
 
 
-@takes(Scratch.UNLESS_DENSE, "copy_")
-def _staging(call: Call) -> Sizes:
+@takes(Temporaries.UNLESS_DENSE, "copy_")
+def _staging(call: OpCall) -> Sizes:
     """Only dense bytes of one dtype cross between devices. A non-blocking copy converts on the card."""
     target, source = call["self"], call["src"]
     if not isinstance(source, Tensor) or target.device == source.device:

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from vgpu._cuda import cards
 from vgpu._cuda.ops.dtypes import HALVES
-from vgpu._cuda.ops.op_call import Call
+from vgpu._cuda.ops.op_call import OpCall
 from vgpu._cuda.temporaries.registry import Sizes, divide_up, takes
-from vgpu.bridge._recipe import Scratch
+from vgpu.bridge._recipe import Temporaries
 
 
 def _power_of_two(number: int, most: int) -> int:
@@ -55,9 +55,9 @@ def _partial_results(source: Tensor, dims: list[int], accumulator: int) -> Sizes
         yield 4 * grid
 
 
-@takes(Scratch.ALWAYS, "sum", "nansum", "mean", "prod", "norm", "linalg_vector_norm", "amax", "amin", "all", "any")
-@takes(Scratch.ALWAYS, "max", "min", "argmax", "argmin", "var", "std", "var_mean", "std_mean")
-def _reduction(call: Call) -> Sizes:
+@takes(Temporaries.ALWAYS, "sum", "nansum", "mean", "prod", "norm", "linalg_vector_norm", "amax", "amin", "all", "any")
+@takes(Temporaries.ALWAYS, "max", "min", "argmax", "argmin", "var", "std", "var_mean", "std_mean")
+def _reduction(call: OpCall) -> Sizes:
     source, dim = call["self"], call.get("dim")
     if "other" in call.parameters or not source.dim():
         return

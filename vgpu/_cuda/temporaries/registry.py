@@ -1,10 +1,10 @@
-"""The table of temporaries by op."""
+"""The registry of temporaries by op."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from vgpu._cuda.ops.op_call import Call
-from vgpu.bridge._recipe import Scratch
+from vgpu._cuda.ops.op_call import OpCall
+from vgpu.bridge._recipe import Temporaries
 
 
 class Temporary(NamedTuple):
@@ -19,16 +19,16 @@ Sizes = Iterator[int | Temporary]
 
 
 class Entry(NamedTuple):
-    when: Scratch
-    sizes: Callable[[Call], Sizes]
+    when: Temporaries
+    sizes: Callable[[OpCall], Sizes]
 
 
-TABLE: dict[str, Entry] = {}  # by name, for all overloads
+BY_OP: dict[str, Entry] = {}  # by name, for all overloads
 
 
-def takes(when: Scratch, *names: str) -> Callable[[Callable[[Call], Sizes]], Callable[[Call], Sizes]]:
-    def add(sizes: Callable[[Call], Sizes]) -> Callable[[Call], Sizes]:
-        TABLE.update(dict.fromkeys(names, Entry(when, sizes)))
+def takes(when: Temporaries, *names: str) -> Callable[[Callable[[OpCall], Sizes]], Callable[[OpCall], Sizes]]:
+    def add(sizes: Callable[[OpCall], Sizes]) -> Callable[[OpCall], Sizes]:
+        BY_OP.update(dict.fromkeys(names, Entry(when, sizes)))
         return sizes
 
     return add

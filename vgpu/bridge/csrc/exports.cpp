@@ -58,13 +58,13 @@ EXPORT const char* vgpu_install(const vram_api* api, int (*count_cards)()) {
     install_guard();
     install_hooks();
     install_allocator();
-    install_pinned_allocator();
+    install_host_allocator();
     install_scratch_allocator();
     if (is_cuda()) install_memory_profiling();
     Quiet quiet;
-    register_native_kernels();
+    register_storage_ops();
     register_fallback();
-    register_views();
+    register_host_views();
     if (!is_cuda()) register_autocast();  // CUDA's is in every build of torch
   });
 }
@@ -119,7 +119,7 @@ EXPORT int vgpu_device_count() { return device_count(); }
 
 EXPORT bool vgpu_in_bad_fork() { return in_bad_fork; }
 
-EXPORT void* vgpu_allocator(bool pinned) { return pinned ? pinned_allocator() : device_allocator(); }
+EXPORT void* vgpu_allocator(bool pinned) { return pinned ? host_allocator() : device_allocator(); }
 
 // Whether any op has used a card since the last call.
 EXPORT bool vgpu_take_usage() { return was_used.exchange(false); }
@@ -132,15 +132,15 @@ EXPORT void vgpu_limit_pinned_cache(size_t largest_rounded, size_t largest_cache
   limit_pinned_cache(largest_rounded, largest_cached);
 }
 
-EXPORT void vgpu_empty_pinned_cache() { pinned_allocator()->empty_cache(); }
+EXPORT void vgpu_empty_pinned_cache() { host_allocator()->empty_cache(); }
 
 EXPORT void vgpu_reset_pinned_stats(bool peaks) {
-  peaks ? pinned_allocator()->reset_peak_stats() : pinned_allocator()->reset_accumulated_stats();
+  peaks ? host_allocator()->reset_peak_stats() : host_allocator()->reset_accumulated_stats();
 }
 
 // Writes six rows of four figures, which _cuda/runtime/host_allocator.py names.
 EXPORT void vgpu_pinned_stats(int64_t* figures) {
-  const at::HostStats stats = pinned_allocator()->get_stats();
+  const at::HostStats stats = host_allocator()->get_stats();
   for (const auto& stat : {stats.allocations, stats.allocated_bytes, stats.active_requests, stats.active_bytes}) {
     figures = std::ranges::copy(std::array{stat.current, stat.peak, stat.allocated, stat.freed}, figures).out;
   }

@@ -125,7 +125,7 @@ def forward(query: Tensor, key: Tensor, value: Tensor, options: Options) -> tupl
             query, key, value, 0.0, options.last == 0, attn_mask=_mask_for(query, options.bias), scale=options.scale
         )
     query, key, value = wide(query), _for_each_query_head(query, key), _for_each_query_head(query, value)
-    output, totals = query.new_zeros(*query.shape[:3], value.size(3)), query.new_zeros(query.shape[:3])
+    output, logsumexp = query.new_zeros(*query.shape[:3], value.size(3)), query.new_zeros(query.shape[:3])
     for block in _blocks(query, key, options):
         highest = block.scores.amax(3, keepdim=True).nan_to_num_(nan=math.nan, neginf=0)
         weights = block.scores.sub_(highest).exp_()
@@ -134,15 +134,15 @@ def forward(query: Tensor, key: Tensor, value: Tensor, options: Options) -> tupl
         if block.kept is not None:
             weights *= block.kept
         output[block.queries] = (weights @ value[block.keys]).div_(total)
-        totals[block.queries] = total.log_().add_(highest).squeeze(3)
-    return output, totals
+        logsumexp[block.queries] = total.log_().add_(highest).squeeze(3)
+    return output, logsumexp
 
 
 def backward(
     gradient: Tensor,
     inputs: tuple[Tensor, Tensor, Tensor],
     output: Tensor,
-    totals: Tensor,
+    logsumexp: Tensor,
     options: Options,
     for_bias: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
@@ -151,7 +151,12 @@ def backward(
     if _suits_the_cpus_kernel(query, key, value, options) and not for_bias:
         tensors = _faster(gradient, query, key, value, output)
         to_query, to_key, to_value = _aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
-            *tensors, totals, 0.0, options.last == 0, attn_mask=_mask_for(tensors[1], options.bias), scale=options.scale
+            *tensors,
+            logsumexp,
+            0.0,
+            options.last == 0,
+            attn_mask=_mask_for(tensors[1], options.bias),
+            scale=options.scale,
         )
         return to_query, to_key, to_value, None
     query, key, value = wide(query), _for_each_query_head(query, key), _for_each_query_head(query, value)
@@ -160,7 +165,7 @@ def backward(
     to_query, to_key, to_value = (tensor.new_zeros(tensor.shape) for tensor in (query, key, value))
     to_bias = query.new_zeros(*query.shape[:3], key.size(2)) if for_bias else None
     for block in _blocks(query, key, options):
-        weights = block.scores.sub_(totals[block.queries].unsqueeze(3)).exp_()
+        weights = block.scores.sub_(logsumexp[block.queries].unsqueeze(3)).exp_()
         to_scores = gradient[block.queries] @ value[block.keys].mT
         if block.kept is not None:
             to_scores *= block.kept

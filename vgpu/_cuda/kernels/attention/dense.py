@@ -65,11 +65,11 @@ def refuse_debug_mask(asked: bool) -> None:
         raise NotImplementedError("vgpu does not support return_debug_mask in fused attention")
 
 
-def padded_totals(totals: Tensor, length: int) -> Tensor:
-    batches, heads, filled = totals.shape
+def padded_logsumexp(logsumexp: Tensor, length: int) -> Tensor:
+    batches, heads, filled = logsumexp.shape
     if not length:
-        return totals.new_empty((batches, heads, 0))
-    return torch.constant_pad_nd(totals, (0, -(-length // 32) * 32 - filled)).contiguous()
+        return logsumexp.new_empty((batches, heads, 0))
+    return torch.constant_pad_nd(logsumexp, (0, -(-length // 32) * 32 - filled)).contiguous()
 
 
 @kernel("_scaled_dot_product_flash_attention")
@@ -86,17 +86,17 @@ def _flash(
     refuse_debug_mask(debug_mask)
     last = key.size(2) - query.size(2) if is_causal else None  # the last query sees the last key
     options = Options(scale, last=last, dropout=dropout, seed=blockwise.draw_seed(dropout))
-    output, totals = blockwise.forward(query, key, value, options)
+    output, logsumexp = blockwise.forward(query, key, value, options)
     lengths = (query.size(2), key.size(2))
-    return _like(output, query), totals.contiguous(), None, None, *lengths, *flash_state(query, options.seed)
+    return _like(output, query), logsumexp.contiguous(), None, None, *lengths, *flash_state(query, options.seed)
 
 
 @kernel("_scaled_dot_product_flash_attention_backward")
 def _flash_backward(gradient: Tensor, *arguments: Any, scale: float | None = None) -> tuple[Tensor, ...]:
-    query, key, value, output, totals, _, _, _, _, dropout, is_causal, state, _ = arguments
+    query, key, value, output, logsumexp, _, _, _, _, dropout, is_causal, state, _ = arguments
     last = key.size(2) - query.size(2) if is_causal else None
     options = Options(scale, last=last, dropout=dropout, seed=flash_seed(state, dropout))
-    gradients = blockwise.backward(gradient, (query, key, value), output, totals, options)
+    gradients = blockwise.backward(gradient, (query, key, value), output, logsumexp, options)
     return tuple(map(_like, gradients[:3], (query, key, value)))
 
 
@@ -115,20 +115,20 @@ def _efficient(
     if bias is not None and bias.dtype != query.dtype:
         raise RuntimeError("invalid dtype for bias - should match query's dtype")
     options = Options(scale, bias, None, 0 if is_causal else None, dropout, blockwise.draw_seed(dropout))
-    output, totals = blockwise.forward(query, key, value, options)
-    totals = padded_totals(totals, query.size(2) if for_backward else 0)
-    return _heads_inside(output, query), totals, *philox_state(options.seed)
+    output, logsumexp = blockwise.forward(query, key, value, options)
+    logsumexp = padded_logsumexp(logsumexp, query.size(2) if for_backward else 0)
+    return _heads_inside(output, query), logsumexp, *philox_state(options.seed)
 
 
 @kernel("_scaled_dot_product_efficient_attention_backward")
 def _efficient_backward(gradient: Tensor, *arguments: Any, scale: float | None = None) -> tuple[Tensor | None, ...]:
-    query, key, value, bias, output, totals, seed, offset, dropout, wanted = arguments[:10]
+    query, key, value, bias, output, logsumexp, seed, offset, dropout, wanted = arguments[:10]
     is_causal = arguments[10:] == (True,)
     options = Options(scale, bias, None, 0 if is_causal else None, dropout, philox_seed(seed, offset, dropout))
-    inputs, totals = (query, key, value), totals[..., : query.size(2)]
-    if totals.size(2) != query.size(2):  # the forward call saw no need for it
-        totals = blockwise.forward(*inputs, options)[1]
-    gradients = blockwise.backward(gradient, inputs, output, totals, options, bias is not None and wanted[3])
+    inputs, logsumexp = (query, key, value), logsumexp[..., : query.size(2)]
+    if logsumexp.size(2) != query.size(2):  # the forward call saw no need for it
+        logsumexp = blockwise.forward(*inputs, options)[1]
+    gradients = blockwise.backward(gradient, inputs, output, logsumexp, options, bias is not None and wanted[3])
     return *map(_heads_inside, gradients[:3], inputs), None if gradients[3] is None else gradients[3].to(bias.dtype)
 
 
@@ -148,15 +148,15 @@ def _cudnn(
     refuse_debug_mask(debug_mask)
     bias = None if bias is None else bias.expand(*query.shape[:3], key.size(2))
     options = Options(scale, bias, None, 0 if is_causal else None, dropout, blockwise.draw_seed(dropout))
-    output, totals = blockwise.forward(query, key, value, options)
-    saved = totals.contiguous().unsqueeze(3) if for_backward else None
+    output, logsumexp = blockwise.forward(query, key, value, options)
+    saved = logsumexp.contiguous().unsqueeze(3) if for_backward else None
     return _like(output, query), saved, None, None, query.size(2), key.size(2), *philox_state(options.seed), None
 
 
 @kernel("_scaled_dot_product_cudnn_attention_backward")
 def _cudnn_backward(gradient: Tensor, *arguments: Any, scale: float | None = None) -> tuple[Tensor, ...]:
-    query, key, value, output, totals, seed, offset, bias, _, _, _, _, dropout, is_causal = arguments
+    query, key, value, output, logsumexp, seed, offset, bias, _, _, _, _, dropout, is_causal = arguments
     bias = None if bias is None else bias.expand(*query.shape[:3], key.size(2))
     options = Options(scale, bias, None, 0 if is_causal else None, dropout, philox_seed(seed, offset, dropout))
-    gradients = blockwise.backward(gradient, (query, key, value), output, totals.view(query.shape[:3]), options)
+    gradients = blockwise.backward(gradient, (query, key, value), output, logsumexp.view(query.shape[:3]), options)
     return tuple(map(_like, gradients[:3], (query, key, value)))

@@ -39,17 +39,17 @@ class _Batch(NamedTuple):
     def forward(self) -> tuple[Tensor, Tensor]:
         """The output, and the log-sum-exp as (batch, heads, length)."""
         output = self.query.new_zeros(*self.query.shape[:3], self.value.size(3))
-        totals = self.query.new_zeros(self.query.transpose(1, 2).shape[:3]).float()
+        logsumexp = self.query.new_zeros(self.query.transpose(1, 2).shape[:3]).float()
         for queries, keys, options in self.sequences():
-            values, totals[..., queries] = blockwise.forward(*self.inputs(queries, keys), options)
+            values, logsumexp[..., queries] = blockwise.forward(*self.inputs(queries, keys), options)
             _part(output, queries).copy_(values)
-        return output, totals
+        return output, logsumexp
 
-    def backward(self, gradient: Tensor, output: Tensor, totals: Tensor, for_bias: bool = False) -> list[Any]:
+    def backward(self, gradient: Tensor, output: Tensor, logsumexp: Tensor, for_bias: bool = False) -> list[Any]:
         gradients = [tensor.new_zeros(tensor.shape) for tensor in self[:3]]
         to_bias = None
         for queries, keys, options in self.sequences():
-            saved = (_part(output, queries), totals[..., queries])
+            saved = (_part(output, queries), logsumexp[..., queries])
             parts = blockwise.backward(_part(gradient, queries), self.inputs(queries, keys), *saved, options, for_bias)
             for target, rows, part in zip(gradients, (queries, keys, keys), parts[:3], strict=True):
                 _part(target, rows).copy_(part)
@@ -99,12 +99,14 @@ def _flash(*arguments: Any, scale: float | None = None, **keywords: Any) -> tupl
 
 @kernel("_flash_attention_backward")
 def _flash_backward(*arguments: Any, scale: float | None = None, **keywords: Any) -> tuple[Tensor, ...]:
-    gradient, query, key, value, output, totals, query_bounds, key_bounds, _, _, dropout, causal, state, _ = arguments
+    gradient, query, key, value, output, logsumexp, query_bounds, key_bounds, _, _, dropout, causal, state, _ = (
+        arguments
+    )
     options = Options(scale, dropout=dropout, seed=ops.flash_seed(state, dropout))
     batch = _flash_batch([query, key, value], [query_bounds, key_bounds], options, causal, **keywords)
     if query_bounds is None:
-        return tuple(batch.backward(gradient, output, totals)[:3])
-    return tuple(part[0] for part in batch.backward(gradient[None], output[None], totals[None])[:3])
+        return tuple(batch.backward(gradient, output, logsumexp)[:3])
+    return tuple(part[0] for part in batch.backward(gradient[None], output[None], logsumexp[None])[:3])
 
 
 def _efficient_window(mask_type: int, size: int | None) -> Callable[[int, int], tuple[int | None, int | None]]:
@@ -123,16 +125,16 @@ def _efficient(
     _refuse(seqlen_k=seqlen_k, **({} if query_bounds is None else {"a bias on packed sequences": bias}))
     options = Options(scale, bias, dropout=dropout, seed=blockwise.draw_seed(dropout))
     batch = _Batch(query, key, value, query_bounds, key_bounds, options, _efficient_window(mask_type, window_size))
-    output, totals = batch.forward()
+    output, logsumexp = batch.forward()
     if query_bounds is None:
         longest, longest_key = query.size(1), key.size(1)
     else:
-        pieces = [totals[0, :, queries] for queries, _, _ in batch.sequences()]
-        totals = totals.new_zeros(len(pieces), query.size(2), longest)
-        for row, piece in zip(totals, pieces, strict=True):
+        pieces = [logsumexp[0, :, queries] for queries, _, _ in batch.sequences()]
+        logsumexp = logsumexp.new_zeros(len(pieces), query.size(2), longest)
+        for row, piece in zip(logsumexp, pieces, strict=True):
             row[:, : piece.size(1)] = piece
-    totals = ops.padded_totals(totals, longest if arguments[10:] == (True,) else 0)
-    return output, totals, *ops.philox_state(options.seed), longest, longest_key or 0
+    logsumexp = ops.padded_logsumexp(logsumexp, longest if arguments[10:] == (True,) else 0)
+    return output, logsumexp, *ops.philox_state(options.seed), longest, longest_key or 0
 
 
 @kernel("_efficient_attention_backward")
@@ -143,11 +145,11 @@ def _efficient_backward(
     dropout, seed, offset, mask_type, for_bias = arguments[11:]
     options = Options(scale, bias, dropout=dropout, seed=ops.philox_seed(seed, offset, dropout))
     batch = _Batch(query, key, value, query_bounds, key_bounds, options, _efficient_window(mask_type, window_size))
-    totals = saved[..., : query.size(1)]
+    logsumexp = saved[..., : query.size(1)]
     if saved.size(2) == 0:  # the forward call saw no need for it
-        totals = batch.forward()[1]
+        logsumexp = batch.forward()[1]
     elif query_bounds is not None:
-        totals = saved.new_zeros(1, query.size(2), query.size(1))
+        logsumexp = saved.new_zeros(1, query.size(2), query.size(1))
         for row, (queries, _, _) in zip(saved, batch.sequences(), strict=True):
-            totals[0, :, queries] = row[:, : queries.stop - queries.start]
-    return tuple(batch.backward(gradient, output, totals, for_bias and bias is not None))
+            logsumexp[0, :, queries] = row[:, : queries.stop - queries.start]
+    return tuple(batch.backward(gradient, output, logsumexp, for_bias and bias is not None))

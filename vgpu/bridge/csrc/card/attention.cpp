@@ -59,7 +59,7 @@ int64_t choose_card_attention(const at::Tensor& query, const at::Tensor& key, co
 
   torch::jit::Stack stack{query, key, value, mask, dropout, is_causal, scale, grouped};
   const auto order = at::globalContext().sDPPriorityOrder();  // which a process's first choice may change
-  op.redispatchBoxed(kStandInKeys, &stack);
+  op.redispatchBoxed(kPythonKernelKeys, &stack);
   if (is_whole && order == at::globalContext().sDPPriorityOrder())
     last_question = question, last_answer = stack.back().toInt();
   return stack.back().toInt();

@@ -14,31 +14,31 @@ using Arguments = c10::ArrayRef<c10::IValue>;
 using torch::jit::Stack;
 
 // Our Python shape functions, for ops whose results depend on values (vgpu/_fit/dry_run.py). Those that are
-// under the second key too are used even if the operands are only unknown.
-constexpr c10::DispatchKey kShapeKey = c10::DispatchKey::PrivateUse2, kUnknownKey = c10::DispatchKey::PrivateUse1;
+// under the second key too are used even if the operands are small, and hold placeholders.
+constexpr c10::DispatchKey kShapeKey = c10::DispatchKey::PrivateUse2, kPlaceholderKey = c10::DispatchKey::PrivateUse1;
 constexpr size_t kMostZeroedBytes = size_t{1} << 30, kMostFilledHostBytes = 16 << 20;
 
 // The weak references keep the addresses from being used again.
-auto& unknown_storages = *new std::unordered_map<const void*, c10::weak_intrusive_ptr<c10::StorageImpl>>;
+auto& placeholder_storages = *new std::unordered_map<const void*, c10::weak_intrusive_ptr<c10::StorageImpl>>;
 
 bool has_bytes(const at::Tensor& tensor) { return tensor.is_cuda() && tensor.has_storage(); }
-bool is_hollow(const at::Tensor& tensor) { return has_bytes(tensor) && tensor.storage().nbytes() > largest_computed; }
+bool is_unmaterialized(const at::Tensor& tensor) { return has_bytes(tensor) && tensor.storage().nbytes() > largest_computed; }
 
-bool is_unknown(const at::Tensor& tensor) {
+bool has_placeholders(const at::Tensor& tensor) {
   if (!has_bytes(tensor)) return false;
   std::lock_guard lock(tables_mutex);
-  return unknown_storages.contains(tensor.storage().unsafeGetStorageImpl());
+  return placeholder_storages.contains(tensor.storage().unsafeGetStorageImpl());
 }
 
-void mark_unknown(const at::Tensor& tensor) {
-  if (!has_bytes(tensor) || is_hollow(tensor)) return;
+void note_placeholders(const at::Tensor& tensor) {
+  if (!has_bytes(tensor) || is_unmaterialized(tensor)) return;
   static size_t next_sweep = 0;
   std::lock_guard lock(tables_mutex);
-  if (unknown_storages.size() >= next_sweep) {
-    std::erase_if(unknown_storages, [](const auto& entry) { return entry.second.expired(); });
-    next_sweep = 2 * unknown_storages.size() + 1024;
+  if (placeholder_storages.size() >= next_sweep) {
+    std::erase_if(placeholder_storages, [](const auto& entry) { return entry.second.expired(); });
+    next_sweep = 2 * placeholder_storages.size() + 1024;
   }
-  unknown_storages.try_emplace(tensor.storage().unsafeGetStorageImpl(), tensor.storage().getWeakStorageImpl());
+  placeholder_storages.try_emplace(tensor.storage().unsafeGetStorageImpl(), tensor.storage().getWeakStorageImpl());
 }
 
 template <typename Test>
@@ -49,8 +49,8 @@ bool any_tensor(Arguments values, Test&& test) {
 }
 
 // Ones keep divisions and logarithms finite, and zeros are valid indices.
-void fill_with_stand_ins(const at::Tensor& tensor) {
-  if (tensor.is_cuda() ? is_hollow(tensor) : tensor.nbytes() > kMostFilledHostBytes) return;
+void fill_with_placeholders(const at::Tensor& tensor) {
+  if (tensor.is_cuda() ? is_unmaterialized(tensor) : tensor.nbytes() > kMostFilledHostBytes) return;
   tensor.fill_(tensor.is_floating_point() ? 1 : 0);
 }
 
@@ -66,7 +66,7 @@ struct Outcome {
 Outcome run_on_meta(const c10::OperatorHandle& op, const Plan& plan, Arguments arguments, bool by_values) {
   const auto convert = [&](const at::Tensor& tensor) {
     if (tensor.is_cpu() && (by_values || tensor.unsafeGetTensorImpl()->is_wrapped_number())) return tensor;
-    return by_values && !is_hollow(tensor) && !is_unknown(tensor) ? tensor.cpu() : meta_like(tensor);
+    return by_values && !is_unmaterialized(tensor) && !has_placeholders(tensor) ? tensor.cpu() : meta_like(tensor);
   };
   Outcome outcome;
   for (const c10::IValue& argument : arguments) {
@@ -76,7 +76,7 @@ Outcome run_on_meta(const c10::OperatorHandle& op, const Plan& plan, Arguments a
   }
   const bool has_meta = op.hasKernelForDispatchKey(c10::DispatchKey::Meta);
   const auto keys = by_values                           ? c10::DispatchKeySet(kShapeKey)
-                    : plan.recipe.stand_in && !has_meta ? kStandInKeys
+                    : plan.recipe.python_kernel && !has_meta ? kPythonKernelKeys
                                                         : c10::DispatchKeySet(c10::DispatchKey::Meta);
   op.redispatchBoxed(keys, &(outcome.results = outcome.arguments));
   return outcome;
@@ -100,12 +100,12 @@ Outcome predict(const c10::OperatorHandle& op, const Plan& plan, Arguments argum
   return outcome;
 }
 
-// The device tensor for a result on meta, or for a small one whose stand-ins a shape function chose.
+// The device tensor for a result on meta, or for a small one whose placeholders a shape function chose.
 at::Tensor realize(const at::Tensor& result, bool on_host) {
   const auto options = result.options().device(on_host ? c10::kCPU : device_type);
   const at::Tensor tensor = result.new_empty_strided(result.sizes(), result.strides(), options);
-  result.is_meta() ? fill_with_stand_ins(tensor) : void(tensor.copy_(result));
-  mark_unknown(tensor);
+  result.is_meta() ? fill_with_placeholders(tensor) : void(tensor.copy_(result));
+  note_placeholders(tensor);
   return tensor;
 }
 
@@ -120,8 +120,8 @@ void skip(const c10::OperatorHandle& op, const Plan& plan, const Outcome& outcom
       if (out.sizes() != meta.sizes()) out.resize_(meta.sizes()).as_strided_(meta.sizes(), meta.strides());
     }
     if (access == Access::out || op.operator_name().name == "aten::copy_")
-      for_each_tensor(arguments[i], fill_with_stand_ins);
-    for_each_tensor(arguments[i], mark_unknown);
+      for_each_tensor(arguments[i], fill_with_placeholders);
+    for_each_tensor(arguments[i], note_placeholders);
     written.push_back(arguments[i]);
   }
   // An op returns its `out` arguments, which come last, or else the first that it writes.
@@ -138,17 +138,17 @@ void skip(const c10::OperatorHandle& op, const Plan& plan, const Outcome& outcom
   for (c10::IValue& result : results) stack.push_back(std::move(result));
 }
 
-// Gives real bytes to the hollow operands of an op that has no shape function, unless they are too many.
+// Gives real bytes to the unmaterialized operands of an op that has no shape function, unless they are too many.
 bool zero_operands(Arguments arguments) {
-  std::vector<c10::Storage> hollow;
+  std::vector<c10::Storage> unmaterialized;
   size_t nbytes = 0;
   const auto add = [&](const at::Tensor& tensor) {
-    if (is_hollow(tensor)) hollow.push_back(tensor.storage()), nbytes += tensor.storage().nbytes();
+    if (is_unmaterialized(tensor)) unmaterialized.push_back(tensor.storage()), nbytes += tensor.storage().nbytes();
     return false;
   };
   any_tensor(arguments, [&](const at::Tensor& tensor) { return std::ranges::any_of(dense_members(tensor), add); });
   if (nbytes > kMostZeroedBytes) return false;
-  for (const c10::Storage& storage : hollow) {
+  for (const c10::Storage& storage : unmaterialized) {
     const Pin pin = pin_storage(*storage.unsafeGetStorageImpl(), 0, storage.nbytes(), VRAM_WRITE);
     std::memset(storage.mutable_data(), 0, storage.nbytes());
   }
@@ -157,31 +157,31 @@ bool zero_operands(Arguments arguments) {
 
 }  // namespace
 
-void run_sparingly(const c10::OperatorHandle& op, const Plan& plan, Stack& stack,
+void dry_run(const c10::OperatorHandle& op, const Plan& plan, Stack& stack,
                    c10::function_ref<void(bool)> compute) {
   const Stack arguments = torch::jit::last(stack, plan.parameters.size()).vec();
   const bool is_dense =
       !any_tensor(arguments, [](const at::Tensor& t) { return !t.key_set().has(c10::DispatchKey::Dense); });
-  const bool hollow =
-      any_tensor(arguments, [](const at::Tensor& t) { return std::ranges::any_of(dense_members(t), is_hollow); });
-  const bool unknown = hollow || any_tensor(arguments, is_unknown);
+  const bool unmaterialized =
+      any_tensor(arguments, [](const at::Tensor& t) { return std::ranges::any_of(dense_members(t), is_unmaterialized); });
+  const bool is_placeholder = unmaterialized || any_tensor(arguments, has_placeholders);
   const auto finish = [&](bool may_give_up) {
     compute(may_give_up);
-    if (!unknown) return;
+    if (!is_placeholder) return;
     for (size_t i = 0; i < arguments.size(); ++i) {
-      if (plan.parameters[i].access != Access::read) for_each_tensor(arguments[i], mark_unknown);
+      if (plan.parameters[i].access != Access::read) for_each_tensor(arguments[i], note_placeholders);
     }
     for (const c10::IValue& result : torch::jit::last(stack, op.schema().returns().size()))
-      for_each_tensor(result, mark_unknown);
+      for_each_tensor(result, note_placeholders);
   };
-  // A mask may be small although the tensor that it came from is hollow.
-  const auto may_mask_hollow = [](const at::Tensor& tensor) {
-    return size_t(tensor.numel()) > largest_computed / 8 && is_unknown(tensor);
+  // A mask may be small although the tensor that it came from is unmaterialized.
+  const auto may_mask_unmaterialized = [](const at::Tensor& tensor) {
+    return size_t(tensor.numel()) > largest_computed / 8 && has_placeholders(tensor);
   };
-  const bool has_own_shapes = is_dense && unknown &&
-                              (op.hasKernelForDispatchKey(kUnknownKey) ||
-                               (op.hasKernelForDispatchKey(kShapeKey) && any_tensor(arguments, may_mask_hollow)));
-  if (!hollow && !has_own_shapes) {
+  const bool has_own_shapes = is_dense && is_placeholder &&
+                              (op.hasKernelForDispatchKey(kPlaceholderKey) ||
+                               (op.hasKernelForDispatchKey(kShapeKey) && any_tensor(arguments, may_mask_unmaterialized)));
+  if (!unmaterialized && !has_own_shapes) {
     try {
       return finish(/*may_give_up=*/is_dense);
     } catch (const TooLarge&) {
@@ -200,7 +200,7 @@ void run_sparingly(const c10::OperatorHandle& op, const Plan& plan, Stack& stack
     if (outcome) return skip(op, plan, *outcome, stack);
   }
   finish(/*may_give_up=*/false);  // which raises the CPU's own error, if the arguments were the trouble
-  if (hollow) tell_python("note_computed", op, arguments);
+  if (unmaterialized) call_python("note_computed", op, arguments);
 }
 
 }  // namespace vgpu

@@ -1,7 +1,7 @@
 // For `vgpu fit`: an op on a large tensor only makes its results, of the shapes that its Meta kernel gives.
 //
-// A storage past the limit is hollow: its bytes are never touched. A small one is unknown if its values come from a
-// hollow one. It holds stand-ins, and ops on it are computed as usual, so that the program can go on.
+// A storage past the limit is unmaterialized: its bytes are never touched. A small one is unknown if its values come from a
+// unmaterialized one. It holds placeholders, and ops on it are computed as usual, so that the program can go on.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -15,7 +15,7 @@ namespace vgpu {
 struct TooLarge final : std::exception {};
 
 // `compute` runs the op for real. Either way, the op's results replace its arguments on the stack.
-void run_sparingly(const c10::OperatorHandle& op, const Plan& plan, torch::jit::Stack& stack,
+void dry_run(const c10::OperatorHandle& op, const Plan& plan, torch::jit::Stack& stack,
                    c10::function_ref<void(bool may_give_up)> compute);
 
 }  // namespace vgpu

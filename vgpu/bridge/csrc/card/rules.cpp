@@ -32,16 +32,16 @@ bool Survey::condition_holds() const {
 }
 
 void Survey::check(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) const {
-  tell_python("check", op, arguments);
+  call_python("check", op, arguments);
   if (scalars_ && !misplaced_) *plan_.allowed_scalars = scalars_;
 }
 
-c10::IValue tell_python(const char* what, const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
-  static const c10::OperatorHandle tell = c10::Dispatcher::singleton().findSchemaOrThrow("_vgpu::tell", "");
+c10::IValue call_python(const char* what, const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
+  static const c10::OperatorHandle call_back = c10::Dispatcher::singleton().findSchemaOrThrow("_vgpu::call_back", "");
   c10::impl::GenericList list(c10::AnyType::get());
   for (const c10::IValue& argument : arguments) list.push_back(argument);
   torch::jit::Stack stack{what, op.operator_name().name, op.operator_name().overload_name, std::move(list)};
-  tell.redispatchBoxed(kStandInKeys, &stack);
+  call_back.redispatchBoxed(kPythonKernelKeys, &stack);
   return std::move(stack.back());
 }
 

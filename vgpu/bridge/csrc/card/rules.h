@@ -10,9 +10,9 @@ namespace vgpu {
 inline std::atomic<bool> sync_debugging;
 
 // Calls one of the listeners in vgpu/_cuda/routing/callbacks.py, and returns its answer.
-c10::IValue tell_python(const char* what, const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
+c10::IValue call_python(const char* what, const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
 
-enum class Method { planned, widened, stand_in };
+enum class Method { planned, widened, python_kernel };
 
 // What one call's operands are like.
 class Survey {
@@ -39,7 +39,7 @@ class Survey {
   // Raises if a card would.
   void check(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) const;
   Method method() const {
-    if (dtypes_ & plan_.recipe.stand_in_dtypes) return Method::stand_in;
+    if (dtypes_ & plan_.recipe.python_kernel_dtypes) return Method::python_kernel;
     return dtypes_ & plan_.recipe.widened_dtypes ? Method::widened : Method::planned;
   }
 

@@ -28,7 +28,7 @@ std::vector<Temporary> temporaries_of(const c10::OperatorHandle& op, c10::ArrayR
     std::lock_guard lock(tables_mutex);
     if (const auto found = answers.find(key); found != answers.end()) return found->second;
   }
-  const std::vector<int64_t> fields = tell_python("size_scratch", op, arguments).toIntVector();
+  const std::vector<int64_t> fields = call_python("size_temporaries", op, arguments).toIntVector();
   std::vector<Temporary> blocks;
   for (size_t i = 0; i < fields.size(); i += 3) blocks.push_back({fields[i], fields[i + 1], fields[i + 2]});
   std::lock_guard lock(tables_mutex);
@@ -56,27 +56,27 @@ bool is_large(const at::Tensor& operand) {
 
 }  // namespace
 
-bool may_take_scratch(const Plan& plan, const at::Tensor& operand) {
-  const Scratch when = plan.recipe.scratch;
-  if (when == Scratch::never || !is_large(operand)) return false;
-  if (when == Scratch::unless_dense) return !is_dense_matrix(operand);
-  return when == Scratch::always || !operand.is_contiguous();
+bool may_take_temporaries(const Plan& plan, const at::Tensor& operand) {
+  const Temporaries when = plan.recipe.temporaries;
+  if (when == Temporaries::never || !is_large(operand)) return false;
+  if (when == Temporaries::unless_dense) return !is_dense_matrix(operand);
+  return when == Temporaries::always || !operand.is_contiguous();
 }
 
-bool may_take_scratch(const Plan& plan, c10::ArrayRef<c10::IValue> arguments) {
-  if (plan.recipe.scratch == Scratch::never) return false;
+bool may_take_temporaries(const Plan& plan, c10::ArrayRef<c10::IValue> arguments) {
+  if (plan.recipe.temporaries == Temporaries::never) return false;
   bool may = false;
   for (const c10::IValue& argument : arguments) {
     for_each_tensor(argument, [&](const at::Tensor& operand) {
       const auto is_elsewhere = [&](const c10::IValue& other) { return is_on_another_device(other, operand); };
-      may = may || may_take_scratch(plan, operand) ||
+      may = may || may_take_temporaries(plan, operand) ||
             (plan.recipe.any_device && is_large(operand) && std::ranges::any_of(arguments, is_elsewhere));
     });
   }
   return may;
 }
 
-void book_scratch(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceIndex index,
+void book_temporaries(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceIndex index,
                   c10::ArrayRef<c10::IValue> results) {
   struct Booked {
     int64_t nbytes;

@@ -7,12 +7,12 @@
 
 namespace vgpu {
 
-bool may_take_scratch(const Plan& plan, c10::ArrayRef<c10::IValue> arguments);
-bool may_take_scratch(const Plan& plan, const at::Tensor& operand);
-inline bool may_take_scratch(const Plan&, const c10::Scalar&) { return false; }
+bool may_take_temporaries(const Plan& plan, c10::ArrayRef<c10::IValue> arguments);
+bool may_take_temporaries(const Plan& plan, const at::Tensor& operand);
+inline bool may_take_temporaries(const Plan&, const c10::Scalar&) { return false; }
 
 // Books them and refunds them, once the results exist. Raises if the card has no room.
-void book_scratch(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceIndex index,
+void book_temporaries(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceIndex index,
                   c10::ArrayRef<c10::IValue> results);
 
 }  // namespace vgpu

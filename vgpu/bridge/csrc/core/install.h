@@ -13,9 +13,9 @@ void install_guard();
 void install_hooks();
 void install_allocator();
 void install_scratch_allocator();
-void install_pinned_allocator();
+void install_host_allocator();
 
-at::HostAllocator* pinned_allocator();
+at::HostAllocator* host_allocator();
 void limit_pinned_cache(size_t largest_rounded, size_t largest_cached);
 // No bytes means that the memory is pinned no longer.
 void set_pinned(const void* address, size_t nbytes);

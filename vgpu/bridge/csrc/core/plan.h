@@ -17,7 +17,7 @@ enum class Route : int32_t {
 enum Condition : uint32_t { kAlways = 1, kDeterministic = 2, kSyncDebugging = 4, kMixedFloats = 8, kLarge = 32 };
 
 // When a card's kernel may take memory besides its results.
-enum class Scratch : int32_t { never, always, unless_dense, unless_contiguous };
+enum class Temporaries : int32_t { never, always, unless_dense, unless_contiguous };
 
 // What Python says of an op. _recipe.py has the same fields, and describes them.
 struct Recipe {
@@ -26,20 +26,20 @@ struct Recipe {
   uint64_t any_device = 0;
   uint64_t checked_dtypes = 0;
   uint64_t widened_dtypes = 0;
-  uint64_t stand_in_dtypes = 0;
+  uint64_t python_kernel_dtypes = 0;
   uint64_t wide_arguments = 0;
   uint32_t wide_results = 0;
   uint32_t host_results = 0;
   int32_t right_factor = 0;
-  Scratch scratch = Scratch::never;
-  bool stand_in = false;
+  Temporaries temporaries = Temporaries::never;
+  bool python_kernel = false;
   bool uses_blas = false;
 };
 
 constexpr uint64_t bit(c10::ScalarType dtype) { return uint64_t{1} << static_cast<int>(dtype); }
 
 // The dispatcher keeps our Python kernels under a key that no tensor has.
-constexpr c10::DispatchKeySet kStandInKeys(c10::DispatchKey::PrivateUse3);
+constexpr c10::DispatchKeySet kPythonKernelKeys(c10::DispatchKey::PrivateUse3);
 
 // Autograd and autocast have seen the op already, and must not see the ops that its kernel calls.
 constexpr c10::DispatchKeySet kAboveKernel =
@@ -56,7 +56,7 @@ struct Parameter {
 struct Plan {
   Plan(const c10::FunctionSchema& schema, c10::DispatchKey key, const Recipe& recipe)
       : recipe(recipe),
-        cpu_keys(recipe.stand_in ? kStandInKeys : c10::DispatchKeySet(key_of(c10::toFunctionalityKey(key), c10::kCPU))),
+        cpu_keys(recipe.python_kernel ? kPythonKernelKeys : c10::DispatchKeySet(key_of(c10::toFunctionalityKey(key), c10::kCPU))),
         arithmetic(arithmetic_of(schema.operator_name())) {
     for (const c10::Argument& argument : schema.arguments()) {
       const c10::Type* type = argument.real_type().get();

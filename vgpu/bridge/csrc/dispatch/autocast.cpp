@@ -55,7 +55,7 @@ void refuse_binary_cross_entropy(const c10::OperatorHandle&, torch::jit::Stack*)
 template <CastTo policy>
 void register_policy(std::initializer_list<const char*> names) {
   for (const char* name : names) {
-    library("aten", c10::DispatchKey::AutocastPrivateUse1)
+    registrations("aten", c10::DispatchKey::AutocastPrivateUse1)
         .impl(name, torch::CppFunction::makeFromBoxedFunction<&cast_and_call<policy>>());
   }
 }
@@ -63,14 +63,14 @@ void register_policy(std::initializer_list<const char*> names) {
 }  // namespace
 
 void register_autocast() {
-  library("_", c10::DispatchKey::AutocastPrivateUse1).fallback(torch::CppFunction::makeFallthrough());
+  registrations("_", c10::DispatchKey::AutocastPrivateUse1).fallback(torch::CppFunction::makeFallthrough());
 #define OP_NAME(op, ...) #op __VA_OPT__("." #__VA_ARGS__),
   register_policy<CastTo::lower_precision>({AT_FORALL_LOWER_PRECISION_FP(OP_NAME)});
   register_policy<CastTo::float32>({AT_FORALL_FP32(OP_NAME) "norm.Scalar", "norm.ScalarOpt_dim"});
   register_policy<CastTo::float32_output>({AT_FORALL_FP32_SET_OPT_DTYPE(OP_NAME)});
   register_policy<CastTo::widest>({AT_FORALL_PROMOTE(OP_NAME)});
 #undef OP_NAME
-  library("aten", c10::DispatchKey::AutocastPrivateUse1)
+  registrations("aten", c10::DispatchKey::AutocastPrivateUse1)
       .impl("binary_cross_entropy", torch::CppFunction::makeFromBoxedFunction<&refuse_binary_cross_entropy>());
 }
 

@@ -91,9 +91,9 @@ void compute(const c10::OperatorHandle& op, const Plan& plan, const OpScope& sco
     for (size_t i = 0; i < arguments.size(); ++i) lent.push_back(lend(call, plan.parameters[i].kind, arguments[i], i));
     call.run([&] {
       if (method == Method::widened) return call_widened(op, plan, lent);
-      if (plan.recipe.stand_in && attend_plainly(op, lent)) return;
+      if (plan.recipe.python_kernel && attend_plainly(op, lent)) return;
       try {
-        op.redispatchBoxed(method == Method::stand_in ? kStandInKeys : plan.cpu_keys, &lent);
+        op.redispatchBoxed(method == Method::python_kernel ? kPythonKernelKeys : plan.cpu_keys, &lent);
       } catch (...) {
         if (call.gave_up) throw TooLarge();  // a Python kernel turns it into another error
         throw;
@@ -126,16 +126,16 @@ void run_on_host(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) 
   const Arguments arguments = torch::jit::last(stack, plan.parameters.size());
   const OpScope scope = enter(plan, arguments);
   const Method method = follow_rules(op, plan, scope, arguments);
-  const Stack for_scratch = may_take_scratch(plan, arguments) ? arguments.vec() : Stack();
+  const Stack for_temporaries = may_take_temporaries(plan, arguments) ? arguments.vec() : Stack();
   if (C10_LIKELY(largest_computed == SIZE_MAX)) {
     if (plan.arithmetic != Arithmetic::none && compute_arithmetic(plan, scope, stack)) return;
     compute(op, plan, scope, method, stack);
   } else {
-    run_sparingly(op, plan, stack, [&](bool may_give_up) { compute(op, plan, scope, method, stack, may_give_up); });
+    dry_run(op, plan, stack, [&](bool may_give_up) { compute(op, plan, scope, method, stack, may_give_up); });
   }
   if (plan.recipe.uses_blas) book_blas_workspace(scope.state().device);
-  if (!for_scratch.empty())
-    book_scratch(op, for_scratch, scope.state().device, torch::jit::last(stack, op.schema().returns().size()));
+  if (!for_temporaries.empty())
+    book_temporaries(op, for_temporaries, scope.state().device, torch::jit::last(stack, op.schema().returns().size()));
 }
 
 void run_on_device(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
@@ -217,7 +217,7 @@ struct UnboxedKernel final : c10::OperatorKernel {
       Survey survey(plan, scope.state().device);
       (survey.add(arguments, next_position(position)), ...);
       const bool is_plain = !survey.needs_check() && survey.method() == Method::planned && largest_computed == SIZE_MAX;
-      if (C10_UNLIKELY(!is_plain || (may_take_scratch(plan, arguments) || ...))) return run_boxed(box());
+      if (C10_UNLIKELY(!is_plain || (may_take_temporaries(plan, arguments) || ...))) return run_boxed(box());
       position = 0;
     }
     if constexpr (sizeof...(Types) > 1) {
@@ -265,7 +265,7 @@ void fallback(const c10::OperatorHandle& op, Stack* stack) {
   // Under the CUDA name the rules decide, since a card lacks some of the CPU's ops.
   TORCH_CHECK_NOT_IMPLEMENTED(is_cuda() || op.hasKernelForDispatchKey(c10::DispatchKey::CPU), "Could not run '",
                               op.operator_name(),
-                              "' on vgpu, which runs an op's CPU kernel, because this op has none. Supply a stand-in "
+                              "' on vgpu, which runs an op's CPU kernel, because this op has none. Supply an override "
                               "in Python:\n\n@vgpu.implements(\"",
                               op.operator_name(), "\")\ndef _(super_fn, *args): ...");
   run_on_host(op, Plan(op.schema(), key_of(c10::DispatchKey::Dense), {.checked_when = kAlways}), *stack);
@@ -282,7 +282,7 @@ void* pool_of(const c10::TensorImpl& tensor) {
   return pool_of(*static_cast<const at::SparseCsrTensorImpl&>(tensor).values().unsafeGetTensorImpl());
 }
 
-torch::Library& library(const std::string& name_space, c10::DispatchKey key) {
+torch::Library& registrations(const std::string& name_space, c10::DispatchKey key) {
   static auto& libraries = *new std::map<std::pair<std::string, c10::DispatchKey>, torch::Library>;
   return libraries.try_emplace({name_space, key}, torch::Library::IMPL, name_space, key, __FILE__, __LINE__)
       .first->second;
@@ -292,17 +292,17 @@ void register_route(const char* name, const char* overload, c10::DispatchKey key
   using T = at::Tensor;
   const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
   const Plan plan(op.schema(), key, recipe);
-  auto kernel = recipe.route == Route::host && !recipe.stand_in
+  auto kernel = recipe.route == Route::host && !recipe.python_kernel
                     ? unboxed_kernel<UnboxedKernel<T>, UnboxedKernel<T, T>, UnboxedKernel<T, T, c10::Scalar>>(op, plan)
                     : std::nullopt;
   if (!kernel) kernel = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(op, plan));
-  static auto& registrations = *new std::vector<c10::RegistrationHandleRAII>;
-  registrations.push_back(c10::Dispatcher::singleton().registerImpl(op.operator_name(), key, std::move(*kernel),
+  static auto& handles = *new std::vector<c10::RegistrationHandleRAII>;
+  handles.push_back(c10::Dispatcher::singleton().registerImpl(op.operator_name(), key, std::move(*kernel),
                                                                     std::nullopt, nullptr, "registered by vgpu"));
 }
 
 void register_fallback() {
-  library("_", key_of(c10::DispatchKey::Dense)).fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>());
+  registrations("_", key_of(c10::DispatchKey::Dense)).fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>());
 }
 
 }  // namespace vgpu

@@ -49,7 +49,7 @@ at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, optiona
   return tensor;
 }
 
-// Autograd's stand-in for a tensor of zeros, which has a size but no memory.
+// Autograd's tensor of zeros, which has a size but no memory.
 at::Tensor zero_tensor(c10::IntArrayRef size, optional<c10::ScalarType> dtype, optional<c10::Layout> layout,
                        optional<c10::Device> device, optional<bool> pin_memory) {
   at::detail::check_size_nonnegative(size);
@@ -112,8 +112,8 @@ bool can_swap_data(const at::Tensor& self, const at::Tensor& from) {
 
 }  // namespace
 
-void register_native_kernels() {
-  library("aten", key_of(c10::DispatchKey::Dense))
+void register_storage_ops() {
+  registrations("aten", key_of(c10::DispatchKey::Dense))
       .impl("empty.memory_format", TORCH_FN(empty))
       .impl("empty_strided", TORCH_FN(empty_strided))
       .impl("_efficientzerotensor", TORCH_FN(zero_tensor))
@@ -126,13 +126,13 @@ void register_native_kernels() {
       .impl("_reshape_alias", TORCH_FN(at::native::_reshape_alias));
   if (is_cuda()) {
     static auto& own_ops = *new torch::Library(torch::Library::DEF, "_vgpu", std::nullopt, __FILE__, __LINE__);
-    own_ops.def("tell(str what, str name, str overload, Any[] arguments) -> int[]?");
+    own_ops.def("call_back(str what, str name, str overload, Any[] arguments) -> int[]?");
     own_ops.def("resize_storage(Storage storage, int nbytes) -> ()", TORCH_FN(resize_bytes));
     return at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(&choose_card_attention);
   }
   for (const auto key : {c10::DispatchKey::PrivateUse1, c10::DispatchKey::SparsePrivateUse1,
                          c10::DispatchKey::SparseCsrPrivateUse1, c10::DispatchKey::AutogradPrivateUse1}) {
-    library("aten", key).impl("_has_compatible_shallow_copy_type", TORCH_FN(can_swap_data));
+    registrations("aten", key).impl("_has_compatible_shallow_copy_type", TORCH_FN(can_swap_data));
   }
   // Without this, attention takes the path that is quadratic in memory, and gives other values than the CPU's.
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&at::native::_fused_sdp_choice_cpp);

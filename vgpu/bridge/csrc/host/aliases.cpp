@@ -192,8 +192,8 @@ void Aliases::verify() const {
   for (const Pin& pin : pins_) pin.verify();
 }
 
-void Aliases::discredit_writes() const {
-  for (const Pin& pin : pins_) pin.discredit_writes();
+void Aliases::mark_writes_lost() const {
+  for (const Pin& pin : pins_) pin.mark_writes_lost();
 }
 
 Aliases::Twin* Aliases::find_twin(const c10::StorageImpl* host) {

@@ -38,7 +38,7 @@ class Aliases {
   // Raises if the disk has lost data of an operand that is mapped from the spill file. `lend` does not check those.
   void verify() const;
   // Every later use of the operands that the kernel wrote to will raise.
-  void discredit_writes() const;
+  void mark_writes_lost() const;
 
   size_t pinned_bytes() const { return pinned_bytes_; }
   bool has_mapped_operands() const { return has_mapped_operands_; }
@@ -56,7 +56,7 @@ class Aliases {
     size_t first_written = 0;
   };
 
-  // A sparse or nested tensor and its stand-in. See host/sparse_aliases.cpp.
+  // A sparse or nested tensor and its CPU alias. See host/sparse_aliases.cpp.
   struct Compound {
     at::Tensor device, host;
     Access access;

@@ -57,10 +57,10 @@ void HostCall::verify_before_kernel() {
 }
 
 void HostCall::verify_after_kernel() try {
-  if (lost_temporary) raise(*lost_temporary);
+  if (lost_scratch) raise(*lost_scratch);
   aliases().verify();
 } catch (const c10::Error&) {
-  aliases().discredit_writes();
+  aliases().mark_writes_lost();
   throw;
 }
 
@@ -68,15 +68,15 @@ void HostCall::note_large_request() {
   if (!may_give_up) return;
   may_give_up = false;  // once is enough to ask
   const torch::jit::Stack arguments = arguments_();
-  gave_up = allocates_only_its_output(op_, arguments) || forecast_output_bytes(op_, arguments) > largest_computed;
+  gave_up = allocates_only_its_output(op_, arguments) || predict_output_bytes(op_, arguments) > largest_computed;
   if (gave_up) throw TooLarge();
 }
 
-bool HostCall::is_temporary(size_t nbytes) {
+bool HostCall::may_exceed_capacity(size_t nbytes) {
   if (outputs_fit_) return true;
   const torch::jit::Stack arguments = arguments_();
   if (allocates_only_its_output(op_, arguments)) return false;
-  const auto output_bytes = forecast_output_bytes(op_, arguments);
+  const auto output_bytes = predict_output_bytes(op_, arguments);
   // With no way to tell, allow what a temporary might plausibly be. If it is an output, adoption refuses it.
   if (!output_bytes) return nbytes <= std::max<size_t>(64 << 20, 8 * aliases().pinned_bytes());
   return outputs_fit_ = has_room(pool, index, *output_bytes);

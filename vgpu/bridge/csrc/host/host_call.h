@@ -31,12 +31,12 @@ class HostCall final : ScratchOwner {
       ScratchScope pool_memory(thread_, this);
       kernel();
     }
-    if (C10_UNLIKELY(aliases().has_mapped_operands() || lost_temporary)) verify_after_kernel();
+    if (C10_UNLIKELY(aliases().has_mapped_operands() || lost_scratch)) verify_after_kernel();
     aliases().write_back();
   }
 
   at::Tensor adopt(at::Tensor result) {
-    return aliases().adopt(std::move(result), plan_.recipe.stand_in || plan_.recipe.stand_in_dtypes);
+    return aliases().adopt(std::move(result), plan_.recipe.python_kernel || plan_.recipe.python_kernel_dtypes);
   }
 
   // Empty, and with room left from earlier calls.
@@ -56,7 +56,7 @@ class HostCall final : ScratchOwner {
   at::Tensor lend_foreign(const at::Tensor& tensor, size_t position);
   void verify_before_kernel();
   void verify_after_kernel();
-  bool is_temporary(size_t nbytes) override;
+  bool may_exceed_capacity(size_t nbytes) override;
   void note_large_request() override;
 
   const c10::OperatorHandle& op_;

@@ -20,7 +20,7 @@ bool allocates_only_its_output(const c10::OperatorHandle& op, c10::ArrayRef<c10:
   return one_float_dtype && op.hasTag(at::Tag::pointwise) && !op.schema().is_mutable();
 }
 
-std::optional<size_t> forecast_output_bytes(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) try {
+std::optional<size_t> predict_output_bytes(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) try {
   if (!op.hasComputedKernelForDispatchKey(c10::DispatchKey::Meta)) return std::nullopt;
   ScratchScope plain_memory(this_thread, nullptr);
   std::vector<std::pair<c10::Storage, size_t>> existing;

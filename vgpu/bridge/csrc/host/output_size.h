@@ -10,6 +10,6 @@ namespace vgpu {
 bool allocates_only_its_output(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
 
 // The device memory that an op's results will take, if that can be known without running it.
-std::optional<size_t> forecast_output_bytes(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
+std::optional<size_t> predict_output_bytes(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
 
 }  // namespace vgpu

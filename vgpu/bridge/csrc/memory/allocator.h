@@ -68,7 +68,7 @@ class Pin {
   // Raises if the disk has lost the data.
   void verify() const;
   // The bytes may have been computed from lost data.
-  void discredit_writes() const {
+  void mark_writes_lost() const {
     if (is_written_) vram.mark_lost(block_);
   }
 

@@ -85,7 +85,7 @@ auto& pinned_ranges = *new std::map<const char*, size_t>;
 auto& block_sizes = *new std::map<const void*, size_t>;
 auto& cache = *new HostCache;
 
-struct PinnedAllocator final : at::HostAllocator {
+struct HostAllocator final : at::HostAllocator {
   c10::DataPtr allocate(size_t nbytes) override {
     if (!nbytes) return {nullptr, nullptr, &release, c10::kCPU};
     const auto start = std::chrono::steady_clock::now();
@@ -131,12 +131,12 @@ struct PinnedAllocator final : at::HostAllocator {
 
 }  // namespace
 
-at::HostAllocator* pinned_allocator() {
-  static auto* allocator = new PinnedAllocator;
+at::HostAllocator* host_allocator() {
+  static auto* allocator = new HostAllocator;
   return allocator;
 }
 
-void install_pinned_allocator() { at::setHostAllocator(device_type, pinned_allocator(), /*priority=*/UINT8_MAX); }
+void install_host_allocator() { at::setHostAllocator(device_type, host_allocator(), /*priority=*/UINT8_MAX); }
 
 void limit_pinned_cache(size_t largest_rounded, size_t largest_cached) {
   std::lock_guard lock(tables_mutex);

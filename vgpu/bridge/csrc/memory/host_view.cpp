@@ -14,15 +14,15 @@ extern "C" __attribute__((visibility("default"))) void* PyExc_BufferError;
 namespace vgpu {
 namespace {
 
-struct Loan {
+struct HostView {
   // `block` may be null, for a tensor that was made from a pointer.
-  Loan(void* block, const char* start, size_t nbytes, bool writable) {
+  HostView(void* block, const char* start, size_t nbytes, bool writable) {
     if (!block) block = vram.find_block(start, nbytes);
     TORCH_CHECK(block, "this tensor was made from a pointer that is not live vgpu memory");
     claim.emplace(block, 0, 0, VRAM_READ);
     pin.emplace(block, start - vram.address(block), nbytes, VRAM_SHARED | (writable ? VRAM_WRITE : VRAM_READ));
   }
-  static void end(void* loan) { delete static_cast<Loan*>(loan); }
+  static void end(void* view) { delete static_cast<HostView*>(view); }
 
   std::optional<Pin> claim;  // of no bytes: it keeps the block from being reused
   std::optional<Pin> pin;
@@ -39,7 +39,7 @@ at::Tensor lend_to_host(const at::Tensor& tensor, bool writable) {
     TORCH_CHECK(begin + nbytes <= storage.nbytes(), "a tensor reaches byte ", begin + nbytes, " of a storage of ",
                 storage.nbytes(), " bytes: its storage was resized or freed");
     char* start = const_cast<char*>(static_cast<const char*>(storage.data())) + begin;
-    data = {start, new Loan(block_of(storage), start, nbytes, writable), &Loan::end, c10::kCPU};
+    data = {start, new HostView(block_of(storage), start, nbytes, writable), &HostView::end, c10::kCPU};
   }
   const c10::InferenceMode usable_on_any_thread(false);
   at::Tensor alias =
@@ -51,7 +51,7 @@ at::Tensor lend_to_host(const at::Tensor& tensor, bool writable) {
 
 // The bytes may be evicted from now on, but no other tensor gets them while the alias lives.
 void unpin_alias(const at::Tensor& alias) {
-  if (Loan* loan = alias.storage().data_ptr().cast_context<Loan>(&Loan::end)) loan->pin.reset();
+  if (HostView* view = alias.storage().data_ptr().cast_context<HostView>(&HostView::end)) view->pin.reset();
 }
 
 struct Export : DLManagedTensorVersioned {
@@ -61,7 +61,7 @@ struct Export : DLManagedTensorVersioned {
                                                            {tensor.strides, static_cast<size_t>(tensor.ndim)},
                                                            (tensor.dtype.bits * tensor.dtype.lanes + 7) / 8);
     const char* start = static_cast<const char*>(tensor.data) + tensor.byte_offset;
-    if (nbytes) loan.emplace(nullptr, start, nbytes, !(flags & DLPACK_FLAG_BITMASK_READ_ONLY));
+    if (nbytes) view.emplace(nullptr, start, nbytes, !(flags & DLPACK_FLAG_BITMASK_READ_ONLY));
     dl_tensor.device = {kDLCPU, 0};
     manager_ctx = original;
     deleter = [](DLManagedTensorVersioned* self) {
@@ -71,22 +71,22 @@ struct Export : DLManagedTensorVersioned {
     };
   }
 
-  std::optional<Loan> loan;
+  std::optional<HostView> view;
 };
 
 // Torch has a table for writers, and may have one for readers.
 template <int number>
 struct ExchangeTable {
   static bool adapt(DLPackExchangeAPI& table) {
-    if (torchs.managed_tensor_from_py_object_no_sync) return false;
-    torchs = table;
+    if (original_table.managed_tensor_from_py_object_no_sync) return false;
+    original_table = table;
     table.managed_tensor_from_py_object_no_sync = &export_managed;
     if (table.dltensor_from_py_object_no_sync) table.dltensor_from_py_object_no_sync = &export_borrowed;
     return true;
   }
 
   static int export_managed(void* object, DLManagedTensorVersioned** out) {
-    if (torchs.managed_tensor_from_py_object_no_sync(object, out)) return -1;
+    if (original_table.managed_tensor_from_py_object_no_sync(object, out)) return -1;
     if ((*out)->dl_tensor.device.device_type != kDLExtDev) return 0;
     try {
       *out = new Export(*out);
@@ -99,7 +99,7 @@ struct ExchangeTable {
   }
 
   static int export_borrowed(void* object, DLTensor* out) {
-    if (torchs.dltensor_from_py_object_no_sync(object, out)) return -1;
+    if (original_table.dltensor_from_py_object_no_sync(object, out)) return -1;
     if (out->device.device_type != kDLExtDev) return 0;
     PyErr_SetString(PyExc_BufferError,
                     "a vgpu tensor cannot be exported without a deleter, which is what unpins its memory: use "
@@ -107,7 +107,7 @@ struct ExchangeTable {
     return -1;
   }
 
-  static inline DLPackExchangeAPI torchs;
+  static inline DLPackExchangeAPI original_table;
 };
 
 int card_stream(DLDeviceType type, int32_t index, void** stream) {
@@ -118,7 +118,7 @@ int card_stream(DLDeviceType type, int32_t index, void** stream) {
 
 }  // namespace
 
-void register_views() {
+void register_host_views() {
   static auto& ops = *new torch::Library(torch::Library::FRAGMENT, "_vgpu", std::nullopt, __FILE__, __LINE__);
   ops.def("lend(Tensor tensor, bool writable) -> Tensor", TORCH_FN(lend_to_host));
   ops.def("unpin(Tensor alias) -> ()", TORCH_FN(unpin_alias));

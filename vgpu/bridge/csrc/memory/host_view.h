@@ -3,7 +3,7 @@
 
 namespace vgpu {
 
-void register_views();
+void register_host_views();
 // Changes one of torch's DLPackExchangeAPI tables in place, since consumers keep its address.
 void adapt_exchange_table(void* table);
 

@@ -31,7 +31,7 @@ void free_host_memory(void* address) {
   if (void* block = forget_scratch(address)) {
     vram_error error;
     if (C10_UNLIKELY(vram.verify(block, 0, SIZE_MAX, &error)) && this_thread.scratch_owner) {
-      this_thread.scratch_owner->lost_temporary = std::make_unique<vram_error>(error);
+      this_thread.scratch_owner->lost_scratch = std::make_unique<vram_error>(error);
     }
     vram.free(block);
   } else {
@@ -46,7 +46,7 @@ struct ScratchAllocator final : c10::Allocator {
     if (!owner || nbytes == 0 || at::in_parallel_region()) return plain_allocator->allocate(nbytes);
     if (C10_UNLIKELY(nbytes > largest_computed)) owner->note_large_request();
     vram_error error;
-    if (nbytes >= kCheckedBytes && !has_room(owner->pool, owner->index, nbytes) && !owner->is_temporary(nbytes)) {
+    if (nbytes >= kCheckedBytes && !has_room(owner->pool, owner->index, nbytes) && !owner->may_exceed_capacity(nbytes)) {
       allocate_in(owner->pool, owner->index, nbytes);  // raises, and is counted, unless room has just been made
     }
     void* block = vram.allocate_scratch(owner->pool, nbytes, VRAM_WRITE, &error);

@@ -30,7 +30,7 @@ struct Hooks : Interface {
   at::Generator getNewGenerator(c10::DeviceIndex index) const override { return new_generator(index); }
 
   bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
-  c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator(); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return host_allocator(); }
 };
 
 struct OutsideHooks final : Hooks<at::PrivateUse1HooksInterface> {
