@@ -9,7 +9,7 @@ import time
 import pytest
 
 from tests.helpers import python
-from vgpu.bridge import _build
+from vgpu.bridge import _build, _sources
 from vgpu.cli import main
 
 BUILD = "from vgpu.bridge._build import find_or_build; print(find_or_build())"
@@ -35,7 +35,7 @@ def cache(tmp_path, monkeypatch):
 
 def builds(cache):
     log = cache.parent / "cxx.log"
-    return len(log.read_text().split()) / (len(_build.UNITS) + 1) if log.exists() else 0
+    return len(log.read_text().split()) / (len(_sources.UNITS) + 1) if log.exists() else 0
 
 
 def fake_torch(folder, monkeypatch, version):
@@ -83,7 +83,7 @@ def test_an_interrupted_build_leaves_nothing_in_the_way(cache, interruption):
     script = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler); {BUILD}"
     env = {**os.environ, "COMPILER_DELAY": "30"}
     builder = subprocess.Popen([sys.executable, "-c", script], env=env, start_new_session=True)
-    while len(list(cache.glob("*/*.o"))) < len(_build.UNITS):
+    while len(list(cache.glob("*/*.o"))) < len(_sources.UNITS):
         assert builder.poll() is None
         time.sleep(0.01)
     os.killpg(builder.pid, interruption)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch._C._dynamo import eval_frame
 
+from vgpu import _patching
 from vgpu.bridge._library import library
 
 after_backward: list[Callable[[], None]] = []  # called when an outermost `backward()` ends
@@ -40,4 +41,4 @@ def install() -> None:
     actions = eval_frame._FrameAction
     skip = eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT)
     eval_frame.set_code_exec_strategy(_Engine.run_backward.__code__, skip)
-    torch.autograd.Variable._execution_engine = _Engine()  # type: ignore[attr-defined]
+    _patching.replace(torch.autograd.Variable, "_execution_engine", _Engine(), "backward runs on the calling thread")

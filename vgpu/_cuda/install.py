@@ -2,6 +2,7 @@
 
 import torch
 
+from vgpu import _patching
 from vgpu._backend import adapters as shared_adapters
 from vgpu._backend import autograd, composites, pools, routes
 from vgpu._backend.adapters import custom_factories, dlpack, torch_compile
@@ -10,20 +11,23 @@ from vgpu._cuda.adapters import adam, extensions, inductor, storage
 from vgpu._cuda.kernels import cudnn_rnn
 from vgpu._cuda.kernels.attention import choice
 from vgpu._cuda.routing import callbacks, recipes
+from vgpu._cuda.runtime import streams
 
 
 def install() -> None:
     pools.cards_vram = cards.vram
-    # Torch asks the management library, which would tell of a real card.
-    vars(torch.cuda).update(
-        _raw_device_count_nvml=lambda: cards.machine.gpus,
-        _raw_device_uuid_nvml=cards.uuids,
-        _get_pynvml_handler=unsupported.refusal("NVML (a card's utilization, temperature, power and clocks)"),
-    )
+    in_place_of_nvml = {
+        "_raw_device_count_nvml": lambda: cards.machine.gpus,
+        "_raw_device_uuid_nvml": cards.uuids,
+        "_get_pynvml_handler": unsupported.refusal("NVML (a card's utilization, temperature, power and clocks)"),
+    }
+    for name, function in in_place_of_nvml.items():
+        _patching.replace(torch.cuda, name, function, "NVML would tell of a real card")
     storage.install()
     adam.install()
     choice.install()
     callbacks.install()
+    streams.install_gpu_trace()
     distributed.install()
     routes.register(recipes.for_cards(), "CUDA")
     composites.install("CUDA", cudnn_rnn.kernels())

@@ -1,12 +1,12 @@
 """Counts the weights that a script keeps off the card, since a verdict then holds only for that slower way to run."""
 
-import functools
 from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
 import torch
-from wrapt import register_post_import_hook
+
+from vgpu import _patching
 
 _sizes: dict[tuple[int, str], int] = {}  # by the owner's id and the weight's name there
 
@@ -27,23 +27,17 @@ def _note(module: torch.nn.Module, weights: Iterable[tuple[str, torch.Tensor]]) 
         _sizes[id(module.get_submodule(owner)), name] = weight.numel() * weight.element_size()
 
 
+def _init_hook(original: Any, hook: Any, module: torch.nn.Module) -> Any:
+    if getattr(hook, "offload", True):
+        _note(module, module.named_parameters(recurse=getattr(hook, "place_submodules", True)))
+    return original(hook, module)
+
+
 def _watch_accelerate(hooks: ModuleType) -> None:
     """Its hooks are behind `device_map`, and diffusers' offloading."""
-
-    def watch(kind: Any) -> None:
-        attach = kind.init_hook
-
-        @functools.wraps(attach)
-        def init_hook(hook: Any, module: torch.nn.Module) -> Any:
-            if getattr(hook, "offload", True):
-                _note(module, module.named_parameters(recurse=getattr(hook, "place_submodules", True)))
-            return attach(hook, module)
-
-        kind.init_hook = init_hook
-
-    watch(hooks.AlignDevicesHook)
-    watch(hooks.CpuOffload)
+    for kind in ("AlignDevicesHook", "CpuOffload"):
+        _patching.wrap(_patching.original(hooks, kind), "init_hook", _init_hook, "fit counts offloaded weights")
 
 
 def install() -> None:
-    register_post_import_hook(_watch_accelerate, "accelerate.hooks")
+    _patching.on_import("accelerate.hooks", _watch_accelerate)

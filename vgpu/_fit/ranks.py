@@ -1,6 +1,5 @@
 """Runs one rank of a distributed job alone, on torch's fake process group. It answers as if all ranks were alike."""
 
-import functools
 import importlib
 import inspect
 import os
@@ -11,6 +10,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, Store
 from torch.distributed import distributed_c10d as c10d
 
+from vgpu import _patching
 from vgpu._fit.job import Job
 
 made: list[int] = []  # the size of each group
@@ -24,10 +24,7 @@ def _meet_nobody(url: str, rank: int = -1, world_size: int = -1, **_: object) ->
 def install(job: Job) -> None:
     importlib.import_module("torch.testing._internal.distributed.fake_pg")  # registers the backend
 
-    make_group = c10d._new_process_group_helper
-
-    @functools.wraps(make_group)
-    def make_fake_group(*args: Any, **kwargs: Any) -> Any:
+    def make_fake_group(make_group: Any, *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(make_group).bind(*args, **kwargs)
         asked = call.arguments["backend"]
         call.arguments.update(backend=dist.Backend.FAKE, backend_options=None, device_id=None)
@@ -39,4 +36,6 @@ def install(job: Job) -> None:
             c10d._world.pg_map[group] = (dist.Backend.NCCL if asked == dist.Backend.UNDEFINED else asked, store)
         return group, store
 
-    vars(c10d).update(rendezvous=_meet_nobody, _new_process_group_helper=make_fake_group)
+    why = "fit runs one rank alone, on torch's fake process group"
+    _patching.replace(c10d, "rendezvous", _meet_nobody, why)
+    _patching.wrap(c10d, "_new_process_group_helper", make_fake_group, why)

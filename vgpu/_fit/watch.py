@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import dataclasses
-import functools
 import multiprocessing
 import os
 import pickle
@@ -16,6 +15,7 @@ from typing import Any, NoReturn
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from vgpu import _patching
 from vgpu._backend import autograd
 from vgpu._cuda import cards
 from vgpu._fit import dry_run, labels, notes, offload, other_cards, ranks, settling
@@ -56,6 +56,10 @@ class _Watch:
     def __init__(self, job: Job) -> None:
         self.job, self.steps = job, Steps(job.steps, _usage, self.stop_after_step)
         self.has_reported = False
+
+    def make_optimizer(self, original: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        self.steps.add_optimizer(optimizer)
 
     def before_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         labels.label_inputs(optimizer)
@@ -169,27 +173,23 @@ def install() -> None:
         library().vgpu_set_largest_computed(dry_run.LARGEST_COMPUTED)
     for ledger in cards.ledgers:
         ledger.record_history("all", "alloc")
-    # The report needs the whole history, so the script cannot end it.
-    vars(torch._C).update(dict.fromkeys(("_cuda_record_memory_history", "_cuda_record_memory_history_legacy"), _ignore))
+    for name in ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy"):
+        _patching.replace(torch._C, name, _ignore, "fit needs the whole history, so the script cannot end it")
     labels.install()
     offload.install()
     other_cards.install()
     if job.ranks > 1:
         ranks.install(job)
 
-    start_optimizer = torch.optim.Optimizer.__init__
-
-    def note_optimizer(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
-        start_optimizer(self, *args, **kwargs)
-        watch.steps.add_optimizer(self)
-
-    torch.optim.Optimizer.__init__ = functools.wraps(start_optimizer)(note_optimizer)  # type: ignore[method-assign]
+    _patching.wrap(
+        torch.optim.Optimizer, "__init__", watch.make_optimizer, "fit waits until each optimizer has stepped"
+    )
     register_optimizer_step_pre_hook(watch.before_optimizer)
     register_optimizer_step_post_hook(watch.after_optimizer)
     autograd.after_backward.append(watch.steps.after_backward)
     torch.cuda._lazy_call(watch.start)
     atexit.register(watch.finish)
-    os._exit = watch.exit
+    _patching.replace(os, "_exit", watch.exit, "fit reports first, since this skips atexit")
     os.register_at_fork(after_in_child=watch.after_fork)
     if threading.current_thread() is threading.main_thread():
         signal.signal(_OUT_OF_EVENTS, watch.run_out_of_events)

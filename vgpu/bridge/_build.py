@@ -6,55 +6,13 @@ import importlib.util
 import os
 import platform
 import re
-import shlex
 import sys
 from pathlib import Path
-from typing import NamedTuple
 
-import vram
+from vgpu.bridge._sources import COMPILE_FLAGS, SOURCES, VRAM_HEADER, BridgeError, Torch, extra_flags, is_whole
 
 SUPPORTED_TORCH = ("2.11", "2.12", "2.13", "2.14")
 PREBUILT = Path(__file__).parent / "prebuilt"
-
-SOURCES = Path(__file__).parent / "csrc"
-VRAM_HEADER = Path(vram.__file__).parent / "vram.h"
-
-# Reading torch's headers is most of the work, so the sources are compiled as two units, side by side.
-# The first has the path of every op, so that the compiler can inline along it. They take about as long.
-UNITS = (
-    """
-    core/devices memory/allocator memory/scratch memory/ledger host/aliases host/sparse_aliases host/small_arithmetic
-    host/host_call host/widen card/rules card/temporaries card/dry_run dispatch/kernel
-    """.split(),
-    """
-    memory/host_allocator memory/host_view runtime/guard runtime/generator runtime/card_generator runtime/hooks
-    runtime/collectives host/output_size card/attention dispatch/storage_ops dispatch/autocast exports
-    """.split(),
-)
-COMPILE_FLAGS = (
-    "-std=c++20",
-    "-O2",
-    "-DNDEBUG",
-    "-fPIC",
-    "-fvisibility=hidden",
-    "-fno-plt",
-    "-DAT_PER_OPERATOR_HEADERS",
-)
-
-
-def extra_flags() -> list[str]:
-    """For the compiler and the linker, such as warnings or sanitizers. Other flags make another library."""
-    return shlex.split(os.environ.get("VGPU_CXXFLAGS", ""))
-
-
-class BridgeError(RuntimeError):
-    """The bridge cannot be built or loaded. The text says what to do."""
-
-
-class Torch(NamedTuple):
-    folder: Path
-    version: str
-    build: str  # differs between any two builds of a version
 
 
 @functools.cache
@@ -101,12 +59,3 @@ def find_or_build(folder: Path | None = None) -> Path:
     from vgpu.bridge import _compiler  # slow to import, and seldom needed
 
     return _compiler.build_once(torch, library)
-
-
-def is_whole(library: Path) -> bool:
-    """A library ends with its own checksum, since loading a truncated one kills the process."""
-    try:
-        content = library.read_bytes()
-    except OSError:
-        return False
-    return hashlib.sha256(content[:-32]).digest() == content[-32:]

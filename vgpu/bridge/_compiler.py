@@ -13,7 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from vgpu.bridge._build import COMPILE_FLAGS, SOURCES, UNITS, VRAM_HEADER, BridgeError, Torch, extra_flags, is_whole
+from vgpu.bridge._sources import COMPILE_FLAGS, SOURCES, UNITS, VRAM_HEADER, BridgeError, Torch, extra_flags, is_whole
 
 
 def build_once(torch: Torch, library: Path) -> Path:

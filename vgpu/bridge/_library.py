@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
-from vgpu.bridge._build import BridgeError, find_or_build
+from vgpu.bridge._build import find_or_build
 from vgpu.bridge._recipe import Recipe
+from vgpu.bridge._sources import BridgeError
 
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "vgpu_install": (c_char_p, [c_void_p, c_void_p]),
@@ -34,8 +35,13 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "vgpu_empty_pinned_cache": (None, []),
     "vgpu_reset_pinned_stats": (None, [c_bool]),
     "vgpu_pinned_stats": (None, [c_void_p]),
+    "vgpu_synchronize_device": (None, [c_int]),
+    "vgpu_synchronize_stream": (None, [c_int, ctypes.c_int64]),
+    "vgpu_milliseconds_between": (ctypes.c_double, [c_void_p, c_void_p]),
+    "vgpu_start_gpu_trace": (None, []),
+    "vgpu_set_launch_callback": (None, [c_void_p]),
     "vgpu_bypass_cache": (None, []),
-    "vgpu_set_sync_debugging": (None, [c_bool]),
+    "vgpu_report_implicit_syncs": (None, [c_bool]),
     "vgpu_size_blas_workspaces": (None, [c_void_p]),
     "vgpu_book_blas_lt_workspace": (c_char_p, [c_int, c_size_t]),
     "vgpu_watch_blas_workspaces": (None, [c_void_p]),

@@ -15,7 +15,7 @@ class When(enum.IntFlag):
     NEVER = 0
     ALWAYS = 1
     DETERMINISTIC = 2
-    SYNC_DEBUGGING = 4
+    REPORTING_SYNCS = 4
     MIXED_FLOATS = 8
     MIXED_DEVICES = 16  # which always holds for the host route
     LARGE = 32  # an operand has more elements than an int32 can count
@@ -47,4 +47,5 @@ class Recipe(ctypes.Structure):
         ("temporaries", c_int32),
         ("python_kernel", c_bool),  # every call goes to our Python kernel
         ("uses_blas", c_bool),
+        ("is_one_launch", c_bool),  # on a card, though here it reaches the host route in pieces
     )

@@ -14,7 +14,7 @@ import importlib
 import sys
 from typing import Any
 
-from vgpu.bridge._build import BridgeError
+from vgpu.bridge._sources import BridgeError
 
 _COMMANDS = ("run", "fit", "replay", "cards", "doctor", "demo")
 

@@ -6,10 +6,11 @@ one), and kept in ~/.cache/vgpu.
 examples:
   vgpu doctor
   vgpu doctor --bridge-name
+  vgpu doctor --patches
 
 exit status:
   0  all is well
-  1  the bridge could not be built, or a check failed
+  1  the bridge could not be built, a check failed, or a patch does not fit
 """
 
 import argparse
@@ -29,12 +30,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="build into the installed package rather than the cache, for an image whose users have no compiler",
     )
     parser.add_argument("--bridge-name", action="store_true", help="only print the bridge's file name, as a cache key")
+    parser.add_argument(
+        "--patches", action="store_true", help="only list what vgpu changes in torch and other libraries"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.bridge_name:
         print(_build.library_name(_build.find_torch()))
         return 0
+    if arguments.patches:
+        from vgpu.cli import _patch_list
+
+        return _patch_list.show_all()
     _say("python", f"{platform.python_version()} ({sys.executable})")
     torch = _build.find_torch()
     _say("torch", f"{torch.version} ({torch.folder})")

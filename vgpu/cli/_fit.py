@@ -39,7 +39,8 @@ from vgpu._fit import runner, summary
 from vgpu._fit.job import Job
 from vgpu._report.report import NO_VERDICT
 from vgpu._sandbox import Unavailable
-from vgpu.bridge._build import BridgeError, find_or_build
+from vgpu.bridge._build import find_or_build
+from vgpu.bridge._sources import BridgeError
 from vgpu.cli import _options, _output
 
 FAULT_STATUS = NO_VERDICT

@@ -1,16 +1,15 @@
-"""Adapts libraries that keep their own list of device types, whenever they are imported."""
+"""Changes to torch and other libraries that the device needs. Those to another library wait for its import."""
 
-from wrapt import register_post_import_hook
-
+from vgpu import _patching
 from vgpu._backend.adapters import hub_kernels, safetensors_files, trainer
 
 
 def install() -> None:
-    register_post_import_hook(hub_kernels.adapt, "kernels")
-    register_post_import_hook(safetensors_files.adapt_loading, "safetensors")
-    register_post_import_hook(trainer.adapt, "transformers.training_args")
+    _patching.on_import("kernels", hub_kernels.adapt)
+    _patching.on_import("safetensors", safetensors_files.adapt_loading)
+    _patching.on_import("transformers.training_args", trainer.adapt)
     install_for_cards()
 
 
 def install_for_cards() -> None:
-    register_post_import_hook(safetensors_files.adapt_saving, "safetensors.torch")
+    _patching.on_import("safetensors.torch", safetensors_files.adapt_saving)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._library import custom_ops, utils
 
+from vgpu import _patching
 from vgpu._backend import pools
 from vgpu._backend.overrides import BACKEND, overriding
 
@@ -27,15 +28,14 @@ def _admit_device(definition: Any, position: int) -> None:
         definition._lib.m.impl(definition._name, "BackendSelect", select, True)
 
 
+def _register(original: Any, definition: Any, position: int) -> None:
+    original(definition, position)
+    _admit_device(definition, position)
+
+
 def install() -> None:
-    definitions: Any = custom_ops.CustomOpDef
-    original = definitions._register_backend_select_dispatcher
-
-    def register(definition: Any, position: int) -> None:
-        original(definition, position)
-        _admit_device(definition, position)
-
-    definitions._register_backend_select_dispatcher = register
+    why = "a custom op with no tensor operand reaches the device"
+    _patching.wrap(custom_ops.CustomOpDef, "_register_backend_select_dispatcher", _register, why)
     for definition in list(custom_ops.OPDEFS.values()):
         schema = definition._opoverload._schema
         position = utils.get_device_arg_index(schema)

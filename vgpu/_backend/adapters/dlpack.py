@@ -4,15 +4,14 @@ A card's tensor says that it is on CUDA, as torch has it.
 """
 
 import ctypes
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils import dlpack
 
+from vgpu import _patching
 from vgpu._backend import host_view, pools
-from vgpu._backend.adapters.safetensors_files import replace_everywhere
 from vgpu.bridge._library import library
 
 
@@ -30,43 +29,26 @@ def _is_ours(value: object) -> bool:
         return isinstance(value, torch.Tensor) and value.device.type == pools.NAME
 
 
-def _as_host_memory(export: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(export)
-    def to_dlpack(data: Any, *args: Any, **kwargs: Any) -> Any:
-        if _is_ours(data):
-            with torch._C.DisableTorchFunction():
-                check_has_plain_memory(data, BufferError)
-            data = host_view.lend(data, writable=not (kwargs.get("read_only") or kwargs.get("copy")))
-        return export(data, *args, **kwargs)
-
-    return to_dlpack
+def _to_dlpack(original: Callable[..., Any], data: Any, *args: Any, **kwargs: Any) -> Any:
+    if _is_ours(data):
+        with torch._C.DisableTorchFunction():
+            check_has_plain_memory(data, BufferError)
+        data = host_view.lend(data, writable=not (kwargs.get("read_only") or kwargs.get("copy")))
+    return original(data, *args, **kwargs)
 
 
-def _onto_the_device(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    @functools.wraps(original)
-    def from_dlpack(ext_tensor: Any, *, device: Any = None, copy: bool | None = None) -> torch.Tensor:
-        if _is_ours(ext_tensor) and device is not None and torch.device(device).type == pools.NAME:
-            original(ext_tensor)  # raises if it cannot be exported
-            if pools.parse_device(device) == ext_tensor.device:
-                result: torch.Tensor = ext_tensor.detach()
-                return result.clone() if copy else result
-        return original(ext_tensor, device=device, copy=copy)
-
-    return from_dlpack
+def _from_dlpack(original: Callable[..., Any], ext_tensor: Any, *, device: Any = None, copy: bool | None = None) -> Any:
+    if _is_ours(ext_tensor) and device is not None and torch.device(device).type == pools.NAME:
+        original(ext_tensor)  # raises if it cannot be exported
+        if pools.parse_device(device) == ext_tensor.device:
+            return ext_tensor.detach().clone() if copy else ext_tensor.detach()
+    return original(ext_tensor, device=device, copy=copy)
 
 
-def _report_host_memory() -> None:
-    original = torch.Tensor.__dlpack_device__
-
-    @functools.wraps(original)
-    def dlpack_device(self: torch.Tensor) -> Any:
-        if not torch.overrides.has_torch_function_unary(self) and _is_ours(self):
-            return dlpack.DLDeviceType.kDLCPU, 0
-        return original(self)
-
-    torch.Tensor.__dlpack_device__ = dlpack_device  # type: ignore[method-assign]
-    if wrapper := getattr(dlpack, "ReadOnlyTensorWrapper", None):
-        wrapper._DLPACK_ALLOWED |= {dlpack_device}
+def _dlpack_device(original: Callable[..., Any], tensor: torch.Tensor) -> Any:
+    if not torch.overrides.has_torch_function_unary(tensor) and _is_ours(tensor):
+        return dlpack.DLDeviceType.kDLCPU, 0
+    return original(tensor)
 
 
 def adapt_c_tables() -> None:
@@ -79,8 +61,12 @@ def adapt_c_tables() -> None:
 
 
 def install() -> None:
-    for export in (torch._C._to_dlpack, torch._C._to_dlpack_versioned):
-        replace_everywhere(export, _as_host_memory(export))
-    replace_everywhere(dlpack.from_dlpack, _onto_the_device(dlpack.from_dlpack))
-    _report_host_memory()
+    why = "DLPack's consumers get the device's tensors as pinned host memory"
+    for name in ("_to_dlpack", "_to_dlpack_versioned"):
+        _patching.wrap(torch._C, name, _to_dlpack, why, everywhere=True)
+    _patching.wrap(dlpack, "from_dlpack", _from_dlpack, why, everywhere=True)
+    _patching.wrap(torch.Tensor, "__dlpack_device__", _dlpack_device, why)
+    if wrapper := getattr(dlpack, "ReadOnlyTensorWrapper", None):  # from torch 2.14 on
+        allowed = _patching.original(wrapper, "_DLPACK_ALLOWED") | {torch.Tensor.__dlpack_device__}
+        _patching.replace(wrapper, "_DLPACK_ALLOWED", allowed, why)
     adapt_c_tables()

@@ -6,13 +6,19 @@ Setting USE_HUB_KERNELS=0 is no cure: it makes `train()` raise for a model that 
 """
 
 import sys
+from collections.abc import Callable
 from types import ModuleType
 
+from vgpu import _patching
 from vgpu._backend import pools
 
 
 def adapt(kernels: ModuleType) -> None:
     module = sys.modules.get(getattr(getattr(kernels, "kernelize", None), "__module__", ""))
-    validate = getattr(module, "_validate_device_type", None)
-    if validate is not None:  # else it is another package of that name, or a version with no such list
-        vars(module)["_validate_device_type"] = lambda name: None if name == pools.NAME else validate(name)
+    if hasattr(module, "_validate_device_type"):  # else it is another package of that name, or has no such list
+        _patching.wrap(module, "_validate_device_type", _validate, "it raises for a device type that it does not list")
+
+
+def _validate(original: Callable[[str], None], name: str) -> None:
+    if name != pools.NAME:
+        original(name)

@@ -7,10 +7,14 @@ disk if the state has spilled. The values are the same, and `foreach=True` and `
 
 import importlib
 
+from vgpu import _patching
 from vgpu._backend import pools
 
 
 def install() -> None:
-    optimizer = vars(importlib.import_module("torch.optim.optimizer"))
-    supported = optimizer["_get_foreach_kernels_supported_devices"]
-    optimizer["_get_foreach_kernels_supported_devices"] = lambda: [name for name in supported() if name != pools.NAME]
+    _patching.wrap(
+        importlib.import_module("torch.optim.optimizer"),
+        "_get_foreach_kernels_supported_devices",
+        lambda original: [name for name in original() if name != pools.NAME],
+        "optimizers update one parameter at a time by default, as on the CPU",
+    )

@@ -15,16 +15,10 @@ from typing import Any
 
 import torch
 
+from vgpu import _patching
 from vgpu._backend import pools
 
 _PIECE_BYTES = 4 << 20
-
-
-def replace_everywhere(original: object, replacement: object) -> None:
-    """Modules that are loaded already hold the original under names of their own."""
-    for module in list(sys.modules.values()):
-        names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
-        names.update({name: replacement for name, value in list(names.items()) if value is original})
 
 
 class _OnDevice:
@@ -57,7 +51,7 @@ class _OnDevice:
 
 
 def adapt_loading(safetensors: ModuleType) -> None:
-    original = safetensors.safe_open
+    original = _patching.original(safetensors, "safe_open")
 
     @functools.wraps(original, updated=())
     class safe_open:
@@ -66,14 +60,13 @@ def adapt_loading(safetensors: ModuleType) -> None:
                 return original(filename, framework, device, **options)
             return _OnDevice(original(filename, framework, "cpu", **options), pools.parse_device(device))
 
-    replace_everywhere(original, safe_open)
+    _patching.replace(safetensors, "safe_open", safe_open, "it refuses the device's name", everywhere=True)
 
 
 def adapt_saving(safetensors_torch: ModuleType) -> None:
-    original = safetensors_torch.save_file
-
-    @functools.wraps(original)
-    def save_file(tensors: Any, filename: Any, metadata: Any = None, **options: Any) -> Any:
+    def save_file(
+        original: Callable[..., None], tensors: Any, filename: Any, metadata: Any = None, **options: Any
+    ) -> Any:
         path = os.fspath(filename) if isinstance(filename, os.PathLike) else filename
         if options or not isinstance(path, str) or "\0" in path or not _can_stream(tensors):
             return original(tensors, filename, metadata, **options)  # which has its own errors for what it refuses
@@ -84,7 +77,8 @@ def adapt_saving(safetensors_torch: ModuleType) -> None:
             message = f"Error while serializing: I/O error: {error.strerror} (os error {error.errno})"
             raise sys.modules["safetensors"].SafetensorError(message) from None
 
-    replace_everywhere(original, save_file)
+    why = "it would copy all the tensors to the CPU at once"
+    _patching.wrap(safetensors_torch, "save_file", save_file, why, everywhere=True)
 
 
 def _can_stream(tensors: Any) -> bool:

@@ -4,12 +4,14 @@ Torch assumes that any accelerator can. Left alone, `share_memory_` would do not
 would be lost without a word.
 """
 
+import functools
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import reduce_storage
 
+from vgpu import _patching
 from vgpu._backend import pools
 
 
@@ -21,21 +23,24 @@ def _refuse(device: torch.device | str) -> None:
         )
 
 
+def _share_memory(original: Any, storage: torch.UntypedStorage) -> Any:
+    _refuse(storage.device)
+    return original(storage)
+
+
+def _new_shared(original: Any, size: int, *, device: torch.device | str = "cpu") -> Any:
+    _refuse(device)
+    return original(size, device=device)
+
+
+def _reduce(storage: torch.UntypedStorage) -> Any:
+    _refuse(storage.device)
+    return reduce_storage(storage)
+
+
 def install() -> None:
-    storage: Any = torch.UntypedStorage
-    share, new_shared = storage.share_memory_, storage._new_shared
-
-    def share_memory_(self: torch.UntypedStorage) -> Any:
-        _refuse(self.device)
-        return share(self)
-
-    def _new_shared(size: int, *, device: torch.device | str = "cpu") -> Any:
-        _refuse(device)
-        return new_shared(size, device=device)
-
-    def reduce(self: torch.UntypedStorage) -> Any:
-        _refuse(self.device)
-        return reduce_storage(self)
-
-    storage.share_memory_, storage._new_shared = share_memory_, staticmethod(_new_shared)
-    ForkingPickler.register(storage, reduce)
+    why = "another process would not see the device's memory"
+    _patching.wrap(torch.UntypedStorage, "share_memory_", _share_memory, why)
+    new_shared = functools.partial(_new_shared, _patching.original(torch.UntypedStorage, "_new_shared"))
+    _patching.replace(torch.UntypedStorage, "_new_shared", staticmethod(new_shared), why)
+    ForkingPickler.register(torch.UntypedStorage, _reduce)

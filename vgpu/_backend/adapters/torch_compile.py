@@ -10,20 +10,16 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from vgpu import _patching
 from vgpu._backend import pools
 
 
-def _as_on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
-    def ask(*args: Any, **kwargs: Any) -> Any:
-        # The tensors are fake ones, so moving them copies nothing.
-        args, kwargs = tree_map_only(
-            torch.Tensor, lambda t: t.cpu() if t.device.type == pools.NAME else t, (args, kwargs)
-        )
-        return function(*args, **kwargs)
-
-    return ask
+def _as_on_cpu(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    # The tensors are fake ones, so moving them copies nothing.
+    args, kwargs = tree_map_only(torch.Tensor, lambda t: t.cpu() if t.device.type == pools.NAME else t, (args, kwargs))
+    return original(*args, **kwargs)
 
 
 def install() -> None:
     for name in ("_select_conv_backend", "_conv_determine_backend_memory_format"):
-        setattr(torch._C, name, _as_on_cpu(getattr(torch._C, name)))
+        _patching.wrap(torch._C, name, _as_on_cpu, "torch.compile predicts the layout that convolutions really return")

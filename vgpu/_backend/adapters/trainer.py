@@ -7,16 +7,18 @@ the batches on the CPU.
 from types import ModuleType
 from typing import Any
 
+from vgpu import _patching
 from vgpu._backend import pools
 
 
 def adapt(training_args: ModuleType) -> None:
-    arguments = training_args.TrainingArguments
-    own_choice = arguments.device.fget
+    arguments = _patching.original(training_args, "TrainingArguments")
+    own_choice = _patching.original(_patching.original(arguments, "device"), "fget")
 
     def device(self: Any) -> Any:
         chosen = own_choice(self)  # also makes `distributed_state`
         accelerates = getattr(self.distributed_state, "device", chosen)
         return accelerates if accelerates.type == pools.NAME else chosen
 
-    arguments.device = property(device, doc=own_choice.__doc__)
+    why = "Trainer would leave its batches on the CPU"
+    _patching.replace(arguments, "device", property(device, doc=own_choice.__doc__), why)

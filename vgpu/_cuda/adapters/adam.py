@@ -4,13 +4,13 @@ Their foreach path, the default on a card, goes over the whole state once for ea
 on one parameter at a time gives the same values and reads the state once. The ledger still gets that path's peak.
 """
 
-import functools
 import importlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from vgpu import _patching
 from vgpu._backend import pools
 
 
@@ -38,11 +38,5 @@ def _book_temporaries(lists: Any) -> None:
 
 
 def install() -> None:
-    adam = vars(importlib.import_module("torch.optim.adam"))
-    foreach_step = adam["_multi_tensor_adam"]
-
-    @functools.wraps(foreach_step)
-    def step(*lists: list[torch.Tensor], **options: Any) -> None:
-        _step(foreach_step, *lists, **options)
-
-    adam["_multi_tensor_adam"] = step
+    why = "one parameter at a time reads spilled state only once"
+    _patching.wrap(importlib.import_module("torch.optim.adam"), "_multi_tensor_adam", _step, why)

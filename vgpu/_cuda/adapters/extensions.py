@@ -9,25 +9,16 @@ from typing import Any
 
 import torch
 
+from vgpu import _patching
 from vgpu._cuda import unsupported
 from vgpu._cuda.driver import mentions
+from vgpu._cuda.ops import built_in
 from vram._driver import _libcuda
 
-_PREFIXES = ("", "Sparse", "SparseCsr", "NestedTensor", "Quantized")
+_NO_DEVICE_CODE = "CUDA machine code cannot run"
 
-built_in: set[tuple[str, str]] = set()  # the kernels of torch's own libraries, by op and the prefix of the key
 _seen: set[tuple[str, str]] = set()
 _undefined: set[str] = set()  # ops that have a kernel, and whose schema a library's Python code will give later
-
-
-def _kernels() -> set[tuple[str, str]]:
-    registered = torch._C._dispatch_get_registrations_for_dispatch_key
-    return {(op.removeprefix("aten::"), prefix) for prefix in _PREFIXES for op in registered(f"{prefix}CUDA")}
-
-
-def note_built_in_kernels() -> None:
-    """Call it before any Python code has registered a kernel."""
-    built_in.update(_kernels())
 
 
 def _replace_new_kernels() -> None:
@@ -35,7 +26,7 @@ def _replace_new_kernels() -> None:
     from vgpu._backend import routes
     from vgpu.bridge._recipe import Recipe, When
 
-    new = {entry for entry in _kernels() - _seen if "::" in entry[0]}
+    new = {entry for entry in built_in.registered() - _seen if "::" in entry[0]}
     dump = torch._C._dispatch_dump
     _undefined.clear()
     _undefined.update(op for op, _ in new if "\nschema: (none)" in dump(op))
@@ -49,14 +40,11 @@ def _replace_new_kernels() -> None:
     routes.register(native, "CUDA")
 
 
-def _then_replace(load: Callable[..., Any]) -> Callable[..., Any]:
-    def load_and_replace(*args: Any, **kwargs: Any) -> Any:
-        loaded = load(*args, **kwargs)
-        _libcuda.hook_new_libraries()
-        _replace_new_kernels()
-        return loaded
-
-    return load_and_replace
+def _load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    loaded = original(*args, **kwargs)
+    _libcuda.hook_new_libraries()
+    _replace_new_kernels()
+    return loaded
 
 
 def _explaining(module: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -72,61 +60,44 @@ def _explaining(module: str, function: Callable[..., Any]) -> Callable[..., Any]
     return call
 
 
-def _watch_extensions() -> None:
+def _exec_module(original: Callable[..., None], loader: ExtensionFileLoader, module: ModuleType) -> None:
     """A compiled module may register kernels as it is imported, or ask the driver from its own functions."""
-    execute = ExtensionFileLoader.exec_module
-
-    def exec_module(loader: ExtensionFileLoader, module: ModuleType) -> None:
-        execute(loader, module)
-        if mentions(loader.path, b"libtorch"):
-            _replace_new_kernels()
-        for name, value in list(vars(module).items()) if mentions(loader.path, b"libc10_cuda") else []:
-            if isinstance(value, BuiltinFunctionType):
-                vars(module)[name] = _explaining(module.__name__, value)
-
-    ExtensionFileLoader.exec_module = exec_module  # type: ignore[method-assign,assignment]
+    original(loader, module)
+    if mentions(loader.path, b"libtorch"):
+        _replace_new_kernels()
+    for name, value in list(vars(module).items()) if mentions(loader.path, b"libc10_cuda") else []:
+        if isinstance(value, BuiltinFunctionType):
+            _patching.replace(module, name, _explaining(module.__name__, value), "its error would not name it")
 
 
-def _watch_definitions() -> None:
-    define = torch.library.Library.define
-
-    @functools.wraps(define)
-    def define_and_replace(library: torch.library.Library, *args: Any, **kwargs: Any) -> Any:
-        name = define(library, *args, **kwargs)
-        if _undefined and any(op.partition(".")[0] == f"{library.ns}::{name}" for op in _undefined):
-            _replace_new_kernels()
-        return name
-
-    torch.library.Library.define = define_and_replace  # type: ignore[method-assign,assignment]
+def _define(original: Callable[..., str], library: torch.library.Library, *args: Any, **kwargs: Any) -> str:
+    name = original(library, *args, **kwargs)
+    if _undefined and any(op.partition(".")[0] == f"{library.ns}::{name}" for op in _undefined):
+        _replace_new_kernels()
+    return name
 
 
-def _refuse_triton(jit: ModuleType) -> None:
-    jit.JITFunction.run = unsupported.refusal(unsupported.TRITON)
+def _build(original: Callable[..., Any], name: str, sources: Any, *args: Any, **kwargs: Any) -> Any:
+    from torch.utils.cpp_extension import _is_cuda_file
+
+    if any(map(_is_cuda_file, [sources] if isinstance(sources, str) else sources)):
+        unsupported.refusal(f"CUDA extensions such as {name!r}: their device code cannot run without a card")()
+    return _load(original, name, sources, *args, **kwargs)
 
 
-def _refuse_autotuning(autotuner: ModuleType) -> None:
-    autotuner.Autotuner.run = unsupported.refusal(unsupported.TRITON)
-
-
-def _refuse_building(cpp_extension: ModuleType) -> None:
-    build = cpp_extension._jit_compile
-
-    def build_without_cuda(name: str, sources: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(map(cpp_extension._is_cuda_file, [sources] if isinstance(sources, str) else sources)):
-            unsupported.refusal(f"CUDA extensions such as {name!r}: their device code cannot run without a card")()
-        return _then_replace(build)(name, sources, *args, **kwargs)
-
-    vars(cpp_extension)["_jit_compile"] = build_without_cuda
+def _refuse_triton(kind: str, module: ModuleType) -> None:
+    _patching.replace(_patching.original(module, kind), "run", unsupported.refusal(unsupported.TRITON), _NO_DEVICE_CODE)
 
 
 def install() -> None:
-    from wrapt import register_post_import_hook
-
-    _seen.update(built_in)
-    _watch_extensions()
-    _watch_definitions()
-    type(torch.ops).load_library = _then_replace(type(torch.ops).load_library)  # type: ignore[method-assign]
-    vars(torch.cuda)["_compile_kernel"] = unsupported.refusal("compiling CUDA source code")
-    register_post_import_hook(_refuse_building, "torch.utils.cpp_extension")
-    register_post_import_hook(_refuse_triton, "triton.runtime.jit")
-    register_post_import_hook(_refuse_autotuning, "triton.runtime.autotuner")
+    _seen.update(built_in.kernels)
+    why = "an extension's CUDA kernels give way to its CPU ones"
+    _patching.wrap(ExtensionFileLoader, "exec_module", _exec_module, why)
+    _patching.wrap(torch.library.Library, "define", _define, why)
+    _patching.wrap(type(torch.ops), "load_library", _load, why)
+    _patching.replace(torch.cuda, "_compile_kernel", unsupported.refusal("compiling CUDA source code"), _NO_DEVICE_CODE)
+    _patching.on_import(
+        "torch.utils.cpp_extension", lambda module: _patching.wrap(module, "_jit_compile", _build, _NO_DEVICE_CODE)
+    )
+    _patching.on_import("triton.runtime.jit", functools.partial(_refuse_triton, "JITFunction"))
+    _patching.on_import("triton.runtime.autotuner", functools.partial(_refuse_triton, "Autotuner"))

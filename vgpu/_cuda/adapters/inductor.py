@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
-from wrapt import register_post_import_hook
+
+from vgpu import _patching
 
 
 @functools.cache
@@ -23,10 +24,7 @@ def _uses_a_card(graph: Any, inputs: Any) -> bool:
 
 
 def _bypass_inductor(module: ModuleType) -> None:
-    generate = module.compile_fx
-
-    @functools.wraps(generate)
-    def compile_fx(model_: Any, example_inputs_: Any, *args: Any, **kwargs: Any) -> Any:
+    def compile_fx(generate: Any, model_: Any, example_inputs_: Any, *args: Any, **kwargs: Any) -> Any:
         if not _uses_a_card(model_, example_inputs_):
             return generate(model_, example_inputs_, *args, **kwargs)
         if module.V.aot_compilation:
@@ -34,11 +32,11 @@ def _bypass_inductor(module: ModuleType) -> None:
         say_once()
         return torch._dynamo.lookup_backend("aot_eager")(model_, example_inputs_)
 
-    vars(module)["compile_fx"] = compile_fx
+    _patching.wrap(module, "compile_fx", compile_fx, "Inductor would make Triton code for a card")
 
 
 def install() -> None:
     torch._C._jit_override_can_fuse_on_gpu(False)
     # Torch's CPU build would warn every program that makes an optimizer.
     logging.getLogger("torch.utils.flop_counter").addFilter(lambda record: "triton not found" not in str(record.msg))
-    register_post_import_hook(_bypass_inductor, "torch._inductor.compile_fx")
+    _patching.on_import("torch._inductor.compile_fx", _bypass_inductor)

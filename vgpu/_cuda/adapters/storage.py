@@ -1,11 +1,11 @@
 """Storage methods that would reach for the CUDA allocator by name, and the legacy tensor types."""
 
 import ctypes
-import gc
 from typing import Any
 
 import torch
 
+from vgpu import _patching
 from vgpu._cuda import unsupported
 from vgpu.bridge._build import find_torch
 from vgpu.bridge._library import library
@@ -38,15 +38,15 @@ def _allow_legacy_types() -> None:
             places = range(id(legacy), id(legacy) + type.__basicsize__, ctypes.sizeof(ctypes.c_void_p))
             place = next(place for place in places if ctypes.string_at(place, len(fields)) == fields)
             ctypes.c_bool.from_address(place + len(fields) - 1).value = False
-    metaclass: Any = type(torch.FloatTensor)
-    (attributes,) = gc.get_referents(vars(metaclass))
-    attributes["is_cuda"] = property(lambda legacy: legacy.__module__.startswith("torch.cuda"))
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(metaclass))
+    is_cuda = property(lambda legacy: legacy.__module__.startswith("torch.cuda"))
+    _patching.replace(type(torch.FloatTensor), "is_cuda", is_cuda, "the CPU build refuses legacy CUDA tensor types")
 
 
 def install() -> None:
-    storage: Any = torch.UntypedStorage
-    storage.__new__, storage.resize_ = staticmethod(_new), _resize
-    storage._share_cuda_ = storage._new_shared_cuda = staticmethod(unsupported.refusal(unsupported.IPC))
+    storage, why = torch.UntypedStorage, "they would reach for the real CUDA allocator"
+    _patching.replace(storage, "__new__", staticmethod(_new), why)
+    _patching.replace(storage, "resize_", _resize, why)
+    for name in ("_share_cuda_", "_new_shared_cuda"):
+        _patching.replace(storage, name, staticmethod(unsupported.refusal(unsupported.IPC)), why)
     if not (find_torch().folder / "lib" / "libtorch_cuda.so").exists():
         _allow_legacy_types()

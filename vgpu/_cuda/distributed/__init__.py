@@ -4,8 +4,8 @@ import sys
 from types import ModuleType
 
 import torch
-from wrapt import register_post_import_hook
 
+from vgpu import _patching
 from vgpu._cuda import unsupported
 from vgpu._cuda.distributed import backend, budget, dispatch, groups, shutdown
 from vgpu.bridge._library import library
@@ -13,21 +13,27 @@ from vgpu.bridge._library import library
 
 def _refuse_symmetric_memory(module: ModuleType) -> None:
     refuse = unsupported.refusal("symmetric memory (it maps one card's memory into the other ranks)")
-    vars(module).update(empty=refuse, rendezvous=refuse)
-    module._SymmetricMemory.empty_strided_p2p = module._SymmetricMemory.rendezvous = staticmethod(refuse)
+    why = "ranks cannot map each other's memory"
+    for name in ("empty", "rendezvous"):
+        _patching.replace(module, name, refuse, why)
+    for name in ("empty_strided_p2p", "rendezvous"):
+        _patching.replace(_patching.original(module, "_SymmetricMemory"), name, staticmethod(refuse), why)
 
 
 def install() -> None:
     """Call it before the routes are registered, while the c10d ops still have torch's own kernels."""
     library().vgpu_register_collectives()
     c10d = torch.distributed.distributed_c10d
-    vars(c10d).update(_NCCL_AVAILABLE=True, default_pg_nccl_timeout=backend.TIMEOUT)
-    vars(sys.modules["torch.distributed.constants"]).update(default_pg_nccl_timeout=backend.TIMEOUT)
+    why = "the nccl backend is ours"
+    _patching.replace(c10d, "_NCCL_AVAILABLE", True, why)
+    for module in (c10d, sys.modules["torch.distributed.constants"]):
+        _patching.replace(module, "default_pg_nccl_timeout", backend.TIMEOUT, why)
     variants = ["ProcessGroupNCCL2", "ProcessGroupNCCLLazy"] if hasattr(c10d, "_create_nccl2_process_group") else []
     for module in (torch._C._distributed_c10d, c10d, torch.distributed):
-        vars(module).update(dict.fromkeys(["ProcessGroupNCCL", *variants], backend.ProcessGroupNCCL))
+        for name in ("ProcessGroupNCCL", *variants):
+            _patching.add(module, name, backend.ProcessGroupNCCL, why)
     groups.install()
     dispatch.install()
     budget.install()
     shutdown.install()
-    register_post_import_hook(_refuse_symmetric_memory, "torch.distributed._symmetric_memory")
+    _patching.on_import("torch.distributed._symmetric_memory", _refuse_symmetric_memory)

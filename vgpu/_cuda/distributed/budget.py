@@ -4,7 +4,6 @@ A launcher says how many there are before they load anything. Ranks that were st
 they form an NCCL group.
 """
 
-import functools
 import inspect
 import os
 import sys
@@ -12,6 +11,7 @@ from typing import Any
 
 import torch
 
+from vgpu import _patching
 from vgpu._cuda import cards
 
 _SPAWNED = "VGPU_SPAWNED_RANKS"
@@ -33,21 +33,18 @@ def _follow_environment() -> None:
             share_among(int(os.environ[name]))
 
 
+def _start_processes(original: Any, *args: Any, **kwargs: Any) -> Any:
+    before = os.environ.get(_SPAWNED)
+    os.environ[_SPAWNED] = str(_ranks * inspect.signature(original).bind(*args, **kwargs).arguments.get("nprocs", 1))
+    try:
+        return original(*args, **kwargs)
+    finally:
+        os.environ.pop(_SPAWNED, None)
+        os.environ.update({} if before is None else {_SPAWNED: before})
+
+
 def install() -> None:
-    spawn = sys.modules["torch.multiprocessing.spawn"]
-    start = spawn.start_processes
-
-    @functools.wraps(start)
-    def start_processes(*args: Any, **kwargs: Any) -> Any:
-        before = os.environ.get(_SPAWNED)
-        os.environ[_SPAWNED] = str(_ranks * inspect.signature(start).bind(*args, **kwargs).arguments.get("nprocs", 1))
-        try:
-            return start(*args, **kwargs)
-        finally:
-            os.environ.pop(_SPAWNED, None)
-            os.environ.update({} if before is None else {_SPAWNED: before})
-
-    for module in (spawn, torch.multiprocessing):
-        vars(module)["start_processes"] = start_processes
+    for module in (sys.modules["torch.multiprocessing.spawn"], torch.multiprocessing):
+        _patching.wrap(module, "start_processes", _start_processes, "spawned ranks share the RAM budget")
     os.register_at_fork(after_in_child=_follow_environment)
     _follow_environment()

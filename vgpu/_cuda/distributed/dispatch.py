@@ -10,11 +10,11 @@ from torch.utils._pytree import tree_map_only
 
 from vgpu._backend.overrides import overriding
 from vgpu._backend.routes import schema_of
-from vgpu._cuda.adapters import extensions
 from vgpu._cuda.distributed import groups, nan_check, nccl
 from vgpu._cuda.distributed.backend import ProcessGroupNCCL
 from vgpu._cuda.distributed.collective import Collective
 from vgpu._cuda.distributed.queues import PendingWork, WorkQueue, native
+from vgpu._cuda.ops import built_in
 from vgpu.bridge._library import library
 
 _KINDS = {
@@ -144,8 +144,8 @@ def _make_kernel(name: str, key: str) -> Callable[..., Any]:
 
 
 def install() -> None:
-    for op, prefix in sorted(extensions.built_in):
+    for op, prefix in sorted(built_in.kernels):
         if op.startswith("c10d::") and (name := op.removeprefix("c10d::")) in _KINDS:
             with overriding():
                 _library.impl(name, f"{prefix}CUDA", _make_kernel(name, f"{prefix}CUDA"), True)
-            extensions.built_in.remove((op, prefix))  # so that it gets no route
+            built_in.kernels.remove((op, prefix))  # so that it gets no route

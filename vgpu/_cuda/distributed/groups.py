@@ -1,6 +1,5 @@
 """What torch's C++ would ask of an NCCL backend, and cannot ask of one that is written in Python."""
 
-import functools
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
@@ -9,10 +8,12 @@ from typing import Any
 import torch
 from torch._C._distributed_c10d import PrefixStore, ProcessGroup, ProcessGroupGloo, Work
 
+from vgpu import _patching
 from vgpu._cuda.distributed import queues
 from vgpu._cuda.distributed.backend import ProcessGroupNCCL
 from vgpu._cuda.distributed.debugging import Comparer, hash_tensors
 from vgpu._cuda.distributed.transport import unused_part
+from vgpu._cuda.runtime import streams
 
 # A group holds only the C++ half of its backend.
 backends: weakref.WeakKeyDictionary[ProcessGroup, ProcessGroupNCCL] = weakref.WeakKeyDictionary()
@@ -129,9 +130,8 @@ def _get_future(original: Any, work: Work) -> Any:
     return original(work)
 
 
-def _synchronize(original: Any, *device: int) -> None:
+def _wait_for_collectives() -> None:
     """Waiting for the card is a valid way to wait for its collectives."""
-    original(*device)
     for backend in list(backends.values()):
         backend.drain()
         if backend.failure is not None and not backend.failure_is_known:
@@ -139,29 +139,23 @@ def _synchronize(original: Any, *device: int) -> None:
             backend.check_health()
 
 
-def _wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return replacement(original, *args, **kwargs)
-
-    setattr(owner, name, wrapper)
-
-
 def install() -> None:
-    vars(torch._C._distributed_c10d).update(_hash_tensors=hash_tensors)
-    _wrap(torch.distributed.distributed_c10d, "_create_process_group_wrapper", _create_wrapper)
-    _wrap(ProcessGroup, "_register_backend", _register_backend)
-    _wrap(ProcessGroup, "shutdown", _shutdown)
-    _wrap(ProcessGroup, "abort", _abort)
-    _wrap(ProcessGroup, "_wait_for_pending_works", _wait_for_pending_works)
-    if hasattr(ProcessGroup, "_add_ephemeral_timeout"):  # from torch 2.14 on
-        _wrap(ProcessGroup, "_add_ephemeral_timeout", _add_ephemeral_timeout)
-    _wrap(ProcessGroup, "_start_coalescing", _start_coalescing)
-    _wrap(ProcessGroup, "_end_coalescing", _end_coalescing)
-    _wrap(ProcessGroup, "split_group", _split_group)
-    _wrap(Work, "wait", _wait)
-    _wrap(Work, "get_future", _get_future)
-    _wrap(torch._C, "_cuda_synchronize", _synchronize)
-    _wrap(torch._C, "_accelerator_synchronizeDevice", _synchronize)
+    why = "torch's C++ cannot ask this of a backend that is written in Python"
+    _patching.add(torch._C._distributed_c10d, "_hash_tensors", hash_tensors, why)
+    _patching.wrap(torch.distributed.distributed_c10d, "_create_process_group_wrapper", _create_wrapper, why)
+    methods: dict[str, Callable[..., Any]] = {
+        "_register_backend": _register_backend,
+        "shutdown": _shutdown,
+        "abort": _abort,
+        "_wait_for_pending_works": _wait_for_pending_works,
+        "_start_coalescing": _start_coalescing,
+        "_end_coalescing": _end_coalescing,
+        "split_group": _split_group,
+    }
+    if torch.__version__ >= "2.14":
+        methods["_add_ephemeral_timeout"] = _add_ephemeral_timeout
+    for name, around in methods.items():
+        _patching.wrap(ProcessGroup, name, around, why)
+    _patching.wrap(Work, "wait", _wait, why)
+    _patching.wrap(Work, "get_future", _get_future, why)
+    streams.background_work.append(_wait_for_collectives)

@@ -6,9 +6,8 @@ import torch
 
 from vgpu._backend import routes
 from vgpu._cuda import kernels, rules, temporaries
-from vgpu._cuda.adapters import extensions
 from vgpu._cuda.kernels import widening
-from vgpu._cuda.ops import native_functions
+from vgpu._cuda.ops import built_in, native_functions
 from vgpu._cuda.ops.dtypes import NUMBERS
 from vgpu._cuda.rules import availability
 from vgpu.bridge._recipe import Recipe, Route, When
@@ -58,7 +57,7 @@ def _follow_native_functions(chosen: routes.Routes) -> None:
             elif f"{prefix}CPU" in keys and f"{prefix}CUDA" not in keys and not (is_composite or op in _RNN_OPS):
                 chosen[op, prefix] = Recipe(checked_when=When.ALWAYS)
                 availability.missing.add((op, prefix))
-    for entry in extensions.built_in - chosen.keys():
+    for entry in built_in.kernels - chosen.keys():
         chosen[entry] = Recipe(checked_when=When.ALWAYS)
 
 
@@ -66,6 +65,8 @@ def _amend(op: str, recipe: Recipe) -> None:
     name = op.partition(".")[0]
     if name.startswith("_foreach_") and "copy" not in name:
         recipe.checked_when |= When.MIXED_DEVICES
+    is_in_pieces = recipe.route == Route.HOST_BY_ENTRY or name.startswith("_foreach_") or name == "native_dropout"
+    recipe.is_one_launch = is_in_pieces and "CUDA" in native_functions.kernels().get(op, ())
     if name in temporaries.BY_OP:
         recipe.temporaries = temporaries.BY_OP[name].when
     name = name.removesuffix("_")

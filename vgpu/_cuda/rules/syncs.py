@@ -1,4 +1,4 @@
-"""Ops that make the host wait for a card, for `torch.cuda.set_sync_debug_mode`."""
+"""Ops that make the host wait for a card, for `torch.cuda.set_sync_debug_mode` and for torch's GPU trace."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ import torch
 
 from vgpu._cuda.ops.op_call import OpCall
 from vgpu._cuda.rules.registry import rule
-from vgpu._cuda.runtime.devices import note_sync
+from vgpu._cuda.runtime import streams
 from vgpu.bridge._recipe import When
 
 # The host needs a value, a solver's status, or the size of the result.
@@ -58,7 +58,7 @@ _SOMETIMES: dict[str, Callable[[OpCall], bool]] = {
 }
 
 
-@rule(*_ALWAYS, *_SOMETIMES, when=When.SYNC_DEBUGGING)
+@rule(*_ALWAYS, *_SOMETIMES, when=When.REPORTING_SYNCS)
 def _check(call: OpCall) -> None:
     if call.name in _ALWAYS or _SOMETIMES[call.name](call):
-        note_sync()
+        streams.synchronize(torch.cuda.current_stream())

@@ -3,7 +3,6 @@
 import ctypes
 import time
 import uuid
-import warnings
 from typing import Any
 
 import torch
@@ -15,8 +14,6 @@ from vgpu.bridge._library import library
 
 _C: Any = torch._C
 _CUDA = 1  # c10::DeviceType
-
-sync_debug_mode = 0
 
 
 class _CUuuid:
@@ -103,22 +100,6 @@ def _architectures() -> str:
     return "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120"
 
 
-def _set_sync_debug_mode(mode: int) -> None:
-    global sync_debug_mode
-    if mode not in (0, 1, 2):
-        raise RuntimeError("invalid value of debug_mode, expected one of 0,1,2")
-    sync_debug_mode = mode
-    library().vgpu_set_sync_debugging(mode != 0)
-
-
-def note_sync() -> None:
-    """A card would make the host wait here."""
-    if sync_debug_mode == 2:
-        raise RuntimeError("called a synchronizing CUDA operation")
-    if sync_debug_mode == 1:
-        warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
-
-
 NAMES: dict[str, Any] = {
     "_has_cuda": True,
     "_has_magma": True,
@@ -135,9 +116,6 @@ NAMES: dict[str, Any] = {
     "_cuda_canDeviceAccessPeer": lambda index, peer: index != peer and cards.profile.has_peer_access,
     "_cuda_getArchFlags": _architectures,
     "_cuda_getCompiledVersion": lambda: 13000,
-    "_cuda_synchronize": lambda: None,  # every op is done when it returns
     "_cuda_ipc_collect": lambda: None,  # nothing is ever shared
     "_cuda_sleep": lambda cycles: time.sleep(cycles / (cards.profile.clock_mhz * 1e6)),
-    "_cuda_get_sync_debug_mode": lambda: sync_debug_mode,
-    "_cuda_set_sync_debug_mode": _set_sync_debug_mode,
 }

@@ -1,15 +1,61 @@
-"""Streams and events. Every op is done when it returns, so a stream is only a name and an event is only a time."""
+"""Streams, events and synchronisation as `torch.cuda` has them. The bridge's runtime/streams.cpp owns their state."""
 
-import time
+import sys
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from vgpu import _patching
 from vgpu._cuda import errors, unsupported
-from vgpu._cuda.runtime import devices
+from vgpu.bridge._library import library
 
 _C: Any = torch._C
 _CUDA = 1  # c10::DeviceType
+
+background_work: list[Callable[[], None]] = []  # each waits for work that goes on after its call has returned
+
+_sync_debug_mode = 0
+_is_traced = False
+
+
+def synchronize(stream: Any) -> None:
+    """The host waits for the stream, whether the program asked for that or an op needs it."""
+    if _sync_debug_mode == 2:
+        raise RuntimeError("called a synchronizing CUDA operation")
+    if _sync_debug_mode == 1:
+        warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
+    library().vgpu_synchronize_stream(stream.device_index, stream.stream_id)
+
+
+def _synchronize_device(index: int = -1) -> None:
+    with torch.cuda.device(index):  # raises for a card that does not exist
+        library().vgpu_synchronize_device(-1)
+    for wait in background_work:
+        wait()
+
+
+def _set_sync_debug_mode(mode: int) -> None:
+    global _sync_debug_mode
+    if mode not in (0, 1, 2):
+        raise RuntimeError("invalid value of debug_mode, expected one of 0,1,2")
+    _sync_debug_mode = mode
+    library().vgpu_report_implicit_syncs(mode != 0 or _is_traced)
+
+
+def _start_gpu_trace(activate: Callable[[], None]) -> None:
+    global _is_traced
+    activate()
+    _is_traced = True
+    library().vgpu_start_gpu_trace()
+    library().vgpu_report_implicit_syncs(True)
+
+
+def install_gpu_trace() -> None:
+    if "torch.cuda._sanitizer" in sys.modules:  # TORCH_CUDA_SANITIZER=1 makes `import torch` activate the trace
+        _start_gpu_trace(_C._activate_gpu_trace)
+    _patching.wrap(_C, "_activate_gpu_trace", _start_gpu_trace, "the bridge has to fire the trace's events")
 
 
 class _CudaStreamBase(_C.Stream):  # type: ignore[misc]
@@ -29,14 +75,14 @@ class _CudaStreamBase(_C.Stream):  # type: ignore[misc]
 
     @property
     def priority(self) -> int:
-        return -(int(self.stream_id) >> 4 & 3)  # see getNewStream in the bridge
+        return -(int(self.stream_id) >> 4 & 3)  # see new_stream in the bridge
 
     @staticmethod
     def priority_range() -> tuple[int, int]:
         return 0, -3
 
     def synchronize(self) -> None:
-        devices.note_sync()
+        synchronize(self)
 
 
 class _CudaEventBase(_C.Event):  # type: ignore[misc]
@@ -59,7 +105,6 @@ class _CudaEventBase(_C.Event):  # type: ignore[misc]
                 f"Event device {own.index} does not match recording stream's device {stream.device.index}."
             )
         super().record(stream)
-        self._time = time.perf_counter()  # torch.Event compares only objects of exactly its own type
 
     def elapsed_time(self, end: "_CudaEventBase") -> float:
         if not (self._is_timed and end._is_timed):
@@ -68,7 +113,8 @@ class _CudaEventBase(_C.Event):  # type: ignore[misc]
             raise ValueError("Both events must be recorded before calculating elapsed time.")
         if self.device != end.device:
             raise errors.cuda_error(errors.INVALID_HANDLE)
-        return (end._time - self._time) * 1000
+        # torch.Event's own method takes only objects of exactly its type.
+        return float(library().vgpu_milliseconds_between(self.event_id, end.event_id))
 
     ipc_handle = from_ipc_handle = staticmethod(unsupported.refusal(unsupported.IPC))
 
@@ -94,5 +140,9 @@ NAMES: dict[str, Any] = {
     "_cuda_getDefaultStream": lambda index: (0, *_current(index)[1:]),
     "_cuda_getStreamFromExternal": _external,
     "_cuda_setStream": _set,
+    "_cuda_synchronize": _synchronize_device,
+    "_accelerator_synchronizeDevice": _synchronize_device,
+    "_cuda_get_sync_debug_mode": lambda: _sync_debug_mode,
+    "_cuda_set_sync_debug_mode": _set_sync_debug_mode,
     "_cuda_isCurrentStreamCapturing": lambda: False,
 }

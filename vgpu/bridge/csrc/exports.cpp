@@ -3,14 +3,19 @@
 #include <ATen/core/CachingHostAllocator.h>
 #include <pthread.h>
 
+#include "card/dry_run.h"
+#include "card/rules.h"
+#include "core/install.h"
+#include "dispatch/kernel.h"
+#include "dispatch/launch.h"
+#include "memory/allocator.h"
+#include "memory/host_allocator.h"
+#include "memory/host_view.h"
 #include "memory/ledger.h"
 #include "runtime/collectives.h"
 #include "runtime/generator.h"
-#include "dispatch/kernel.h"
-#include "memory/allocator.h"
-#include "card/rules.h"
-#include "core/install.h"
-#include "memory/host_view.h"
+#include "runtime/gpu_trace.h"
+#include "runtime/streams.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -149,9 +154,22 @@ EXPORT void vgpu_pinned_stats(int64_t* figures) {
   }
 }
 
+EXPORT void vgpu_synchronize_device(int index) { synchronize_device(index); }
+
+EXPORT void vgpu_synchronize_stream(int index, int64_t stream) {
+  synchronize_stream(stream_on({device_type, static_cast<c10::DeviceIndex>(index)}, stream));
+}
+
+// Of two recorded events of one card.
+EXPORT double vgpu_milliseconds_between(void* start, void* end) { return milliseconds_between(start, end); }
+
+EXPORT void vgpu_start_gpu_trace() { start_gpu_trace(); }
+
+EXPORT void vgpu_set_launch_callback(LaunchCallback callback) { set_launch_callback(callback); }
+
 EXPORT void vgpu_bypass_cache() { bypasses_cache = true; }
 
-EXPORT void vgpu_set_sync_debugging(bool on) { sync_debugging = on; }
+EXPORT void vgpu_report_implicit_syncs(bool on) { reports_implicit_syncs = on; }
 
 EXPORT void vgpu_size_blas_workspaces(size_t (*choose)()) { size_blas_workspaces(choose); }
 
@@ -161,7 +179,7 @@ EXPORT const char* vgpu_book_blas_lt_workspace(int index, size_t nbytes) {
 
 EXPORT void vgpu_watch_blas_workspaces(void (*listener)(int)) { on_blas_workspace = listener; }
 
-EXPORT void vgpu_set_largest_computed(size_t nbytes) { largest_computed = nbytes; }
+EXPORT void vgpu_set_largest_computed(size_t nbytes) { set_dry_run_limit(nbytes); }
 
 // 0 if the storage is not in a ledger.
 EXPORT uint64_t vgpu_ledger_address(const c10::StorageImpl* storage) {

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from vgpu import _patching
 from vgpu._cards import Card
 from vgpu._cuda import cards
 from vgpu._cuda.ops.dtypes import HALVES, name_of
@@ -235,9 +236,11 @@ def _can_use(against: Callable[[_Operands], str | None]) -> Callable[[Any, bool]
 
 
 def install() -> None:
-    vars(torch._C).update(
-        _can_use_flash_attention=_can_use(_against_flash),
-        _can_use_mem_efficient_attention=_can_use(_against_efficient),
-        _can_use_cudnn_attention=_can_use(_against_cudnn),
-        _is_flash_attention_available=lambda: True,
-    )
+    answers = {
+        "_can_use_flash_attention": _can_use(_against_flash),
+        "_can_use_mem_efficient_attention": _can_use(_against_efficient),
+        "_can_use_cudnn_attention": _can_use(_against_cudnn),
+        "_is_flash_attention_available": lambda: True,
+    }
+    for name, function in answers.items():
+        _patching.replace(torch._C, name, function, "the virtual card answers which attention kernels it has")

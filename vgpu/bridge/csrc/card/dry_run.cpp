@@ -6,6 +6,9 @@
 
 #include "card/rules.h"
 #include "core/ivalues.h"
+#include "core/observer.h"
+#include "host/aliases.h"
+#include "memory/scratch.h"
 
 namespace vgpu {
 namespace {
@@ -155,10 +158,9 @@ bool zero_operands(Arguments arguments) {
   return true;
 }
 
-}  // namespace
-
+// `compute` runs the op for real. Either way, the results replace the arguments on the stack.
 void dry_run(const c10::OperatorHandle& op, const Plan& plan, Stack& stack,
-                   c10::function_ref<void(bool)> compute) {
+             c10::function_ref<void(bool)> compute) {
   const Stack arguments = torch::jit::last(stack, plan.parameters.size()).vec();
   const bool is_dense =
       !any_tensor(arguments, [](const at::Tensor& t) { return !t.key_set().has(c10::DispatchKey::Dense); });
@@ -201,6 +203,22 @@ void dry_run(const c10::OperatorHandle& op, const Plan& plan, Stack& stack,
   }
   finish(/*may_give_up=*/false);  // which raises the CPU's own error, if the arguments were the trouble
   if (unmaterialized) call_python("note_computed", op, arguments);
+}
+
+struct DryRun final : Observer {
+  bool execute(const c10::OperatorHandle& op, const Plan& plan, Stack& stack,
+               c10::function_ref<void(bool)> compute) override {
+    dry_run(op, plan, stack, compute);
+    return true;
+  }
+};
+
+}  // namespace
+
+void set_dry_run_limit(size_t largest_computed_bytes) {
+  static auto& observer = *new DryRun;
+  largest_computed = largest_computed_bytes;
+  set_observing(observer, largest_computed != SIZE_MAX);
 }
 
 }  // namespace vgpu

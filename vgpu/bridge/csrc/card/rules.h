@@ -7,12 +7,10 @@
 
 namespace vgpu {
 
-inline std::atomic<bool> sync_debugging;
+inline std::atomic<bool> reports_implicit_syncs;
 
-// Calls one of the listeners in vgpu/_cuda/routing/callbacks.py, and returns its answer.
+// Calls one of the functions in vgpu/_cuda/routing/callbacks.py, and returns its answer.
 c10::IValue call_python(const char* what, const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
-
-enum class Method { planned, widened, python_kernel };
 
 // What one call's operands are like.
 class Survey {
@@ -38,10 +36,7 @@ class Survey {
   }
   // Raises if a card would.
   void check(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) const;
-  Method method() const {
-    if (dtypes_ & plan_.recipe.python_kernel_dtypes) return Method::python_kernel;
-    return dtypes_ & plan_.recipe.widened_dtypes ? Method::widened : Method::planned;
-  }
+  uint64_t dtypes() const { return dtypes_; }
 
  private:
   static constexpr int64_t kMostDims = 25;  // CUDA's kernels hold sizes and strides in arrays of this length

@@ -4,9 +4,9 @@
 
 #include <unordered_map>
 
-#include "memory/ledger.h"
 #include "card/rules.h"
 #include "core/ivalues.h"
+#include "memory/ledger.h"
 
 namespace vgpu {
 namespace {

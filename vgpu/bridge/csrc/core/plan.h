@@ -3,8 +3,7 @@
 
 #include <ATen/core/function_schema.h>
 
-#include "host/aliases.h"
-#include "host/small_arithmetic.h"
+#include "core/devices.h"
 
 namespace vgpu {
 
@@ -14,7 +13,14 @@ enum class Route : int32_t {
   host_by_entry,  // the host route once for each entry of its tensor lists, so that they are not all pinned at once
 };
 
-enum Condition : uint32_t { kAlways = 1, kDeterministic = 2, kSyncDebugging = 4, kMixedFloats = 8, kLarge = 32 };
+enum Condition : uint32_t {
+  kAlways = 1,
+  kDeterministic = 2,
+  kReportingSyncs = 4,
+  kMixedFloats = 8,
+  kMixedDevices = 16,
+  kLarge = 32,
+};
 
 // When a card's kernel may take memory besides its results.
 enum class Temporaries : int32_t { never, always, unless_dense, unless_contiguous };
@@ -34,6 +40,7 @@ struct Recipe {
   Temporaries temporaries = Temporaries::never;
   bool python_kernel = false;
   bool uses_blas = false;
+  bool is_one_launch = false;
 };
 
 constexpr uint64_t bit(c10::ScalarType dtype) { return uint64_t{1} << static_cast<int>(dtype); }
@@ -44,6 +51,26 @@ constexpr c10::DispatchKeySet kPythonKernelKeys(c10::DispatchKey::PrivateUse3);
 // Autograd and autocast have seen the op already, and must not see the ops that its kernel calls.
 constexpr c10::DispatchKeySet kAboveKernel =
     c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
+
+enum class Access : uint8_t {
+  read,
+  write,
+  out,  // written, and resized first if it has the wrong size
+};
+
+enum class Arithmetic : uint8_t { none, add, sub, mul, div };
+
+// Of `add.Tensor`, `add_.Tensor` and the like.
+inline Arithmetic arithmetic_of(const c10::OperatorName& op) {
+  std::string_view name = op.name;
+  if (name.ends_with('_')) name.remove_suffix(1);
+  if (op.overload_name != "Tensor") return Arithmetic::none;
+  return name == "aten::add"   ? Arithmetic::add
+         : name == "aten::sub" ? Arithmetic::sub
+         : name == "aten::mul" ? Arithmetic::mul
+         : name == "aten::div" ? Arithmetic::div
+                               : Arithmetic::none;
+}
 
 enum class Kind : uint8_t { plain, tensors, device, generator, dtype };
 

@@ -3,8 +3,8 @@
 #include <ATen/autocast_mode.h>
 
 #include "core/devices.h"
-#include "dispatch/kernel.h"
 #include "core/ivalues.h"
+#include "dispatch/kernel.h"
 
 namespace vgpu {
 namespace {

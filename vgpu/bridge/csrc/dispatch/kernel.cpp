@@ -6,14 +6,15 @@
 #include <map>
 
 #include "card/attention.h"
-#include "memory/ledger.h"
-#include "runtime/generator.h"
-#include "host/host_call.h"
 #include "card/rules.h"
-#include "card/dry_run.h"
 #include "card/temporaries.h"
 #include "core/ivalues.h"
+#include "dispatch/launch.h"
+#include "host/host_call.h"
+#include "host/small_arithmetic.h"
 #include "host/widen.h"
+#include "memory/ledger.h"
+#include "runtime/generator.h"
 
 namespace vgpu {
 namespace {
@@ -65,13 +66,30 @@ c10::IValue adopt(HostCall& call, c10::IValue result) {
   return tensors;
 }
 
+// Replaces CPU aliases of the op's arguments on the stack by its results.
+using HostKernel = void (*)(const c10::OperatorHandle&, const Plan&, Stack&);
+
+void call_cpu_kernel(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
+  op.redispatchBoxed(plan.cpu_keys, &stack);
+}
+
+void call_python_kernel(const c10::OperatorHandle& op, const Plan&, Stack& stack) {
+  if (!attend_plainly(op, stack)) op.redispatchBoxed(kPythonKernelKeys, &stack);
+}
+
+// A new way to compute an op is a further choice here.
+HostKernel choose_kernel(const Plan& plan, uint64_t dtypes) {
+  if (plan.recipe.python_kernel || (dtypes & plan.recipe.python_kernel_dtypes)) return call_python_kernel;
+  return dtypes & plan.recipe.widened_dtypes ? call_widened : call_cpu_kernel;
+}
+
 // Raises if a card would refuse the call.
-Method follow_rules(const c10::OperatorHandle& op, const Plan& plan, const OpScope& scope, Arguments arguments) {
-  if (!is_cuda()) return Method::planned;
+HostKernel follow_rules(const c10::OperatorHandle& op, const Plan& plan, const OpScope& scope, Arguments arguments) {
+  if (!is_cuda()) return call_cpu_kernel;
   Survey survey(plan, scope.state().device);
   for (size_t i = 0; i < arguments.size(); ++i) survey.add(arguments[i], i);
   if (C10_UNLIKELY(survey.needs_check()) && !is_plain_attention(op, arguments)) survey.check(op, arguments);
-  return survey.method();
+  return choose_kernel(plan, survey.dtypes());
 }
 
 // A copy returns its target, which may be the caller's own CPU tensor.
@@ -79,7 +97,7 @@ bool is_host_target(const c10::IValue& result, Arguments arguments) {
   return !arguments.empty() && result.isTensor() && result.isSameIdentity(arguments[0]);
 }
 
-void compute(const c10::OperatorHandle& op, const Plan& plan, const OpScope& scope, Method method, Stack& stack,
+void compute(const c10::OperatorHandle& op, const Plan& plan, const OpScope& scope, HostKernel kernel, Stack& stack,
              bool may_give_up = false) {
   const Arguments arguments = torch::jit::last(stack, plan.parameters.size());
   c10::SmallVector<c10::IValue, 4> results;
@@ -90,10 +108,8 @@ void compute(const c10::OperatorHandle& op, const Plan& plan, const OpScope& sco
     Stack& lent = call.stack();
     for (size_t i = 0; i < arguments.size(); ++i) lent.push_back(lend(call, plan.parameters[i].kind, arguments[i], i));
     call.run([&] {
-      if (method == Method::widened) return call_widened(op, plan, lent);
-      if (plan.recipe.python_kernel && attend_plainly(op, lent)) return;
       try {
-        op.redispatchBoxed(method == Method::python_kernel ? kPythonKernelKeys : plan.cpu_keys, &lent);
+        kernel(op, plan, lent);
       } catch (...) {
         if (call.gave_up) throw TooLarge();  // a Python kernel turns it into another error
         throw;
@@ -122,16 +138,24 @@ bool compute_arithmetic(const Plan& plan, const OpScope& scope, Stack& stack) {
   return true;
 }
 
+C10_NOINLINE void compute_observed(const c10::OperatorHandle& op, const Plan& plan, const OpScope& scope,
+                                   HostKernel kernel, Stack& stack) {
+  const auto for_real = [&](bool may_give_up) { compute(op, plan, scope, kernel, stack, may_give_up); };
+  const auto takes_it = [&](Observer* observer) { return observer->execute(op, plan, stack, for_real); };
+  run_as_launch(op, plan, scope.state().device, stack, [&] {
+    if (std::ranges::none_of(observers(), takes_it)) for_real(/*may_give_up=*/false);
+  });
+}
+
 void run_on_host(const c10::OperatorHandle& op, const Plan& plan, Stack& stack) {
   const Arguments arguments = torch::jit::last(stack, plan.parameters.size());
   const OpScope scope = enter(plan, arguments);
-  const Method method = follow_rules(op, plan, scope, arguments);
+  const HostKernel kernel = follow_rules(op, plan, scope, arguments);
   const Stack for_temporaries = may_take_temporaries(plan, arguments) ? arguments.vec() : Stack();
-  if (C10_LIKELY(largest_computed == SIZE_MAX)) {
-    if (plan.arithmetic != Arithmetic::none && compute_arithmetic(plan, scope, stack)) return;
-    compute(op, plan, scope, method, stack);
-  } else {
-    dry_run(op, plan, stack, [&](bool may_give_up) { compute(op, plan, scope, method, stack, may_give_up); });
+  if (C10_UNLIKELY(is_observed())) {
+    compute_observed(op, plan, scope, kernel, stack);
+  } else if (plan.arithmetic == Arithmetic::none || !compute_arithmetic(plan, scope, stack)) {
+    compute(op, plan, scope, kernel, stack);
   }
   if (plan.recipe.uses_blas) book_blas_workspace(scope.state().device);
   if (!for_temporaries.empty())
@@ -183,7 +207,11 @@ struct BoxedKernel final : c10::OperatorKernel {
         run(plan.recipe.route == Route::host     ? run_on_host
             : plan.recipe.route == Route::device ? (writes_values(op) ? write_on_device : run_on_device)
                                                  : run_by_entry) {}
-  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, Stack* stack) { run(op, plan, *stack); }
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, Stack* stack) {
+    if (C10_LIKELY(!plan.recipe.is_one_launch || !is_observed())) return run(op, plan, *stack);
+    const OpScope scope = enter(plan, torch::jit::last(*stack, plan.parameters.size()));
+    run_as_launch(op, plan, scope.state().device, *stack, [&] { run(op, plan, *stack); });
+  }
 
   const Plan plan;
   void (*const run)(const c10::OperatorHandle&, const Plan&, Stack&);
@@ -216,7 +244,8 @@ struct UnboxedKernel final : c10::OperatorKernel {
     if (is_cuda()) {
       Survey survey(plan, scope.state().device);
       (survey.add(arguments, next_position(position)), ...);
-      const bool is_plain = !survey.needs_check() && survey.method() == Method::planned && largest_computed == SIZE_MAX;
+      const bool is_plain =
+          !survey.needs_check() && choose_kernel(plan, survey.dtypes()) == call_cpu_kernel && !is_observed();
       if (C10_UNLIKELY(!is_plain || (may_take_temporaries(plan, arguments) || ...))) return run_boxed(box());
       position = 0;
     }

@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "core/extent.h"
 #include "memory/scratch.h"
 
 namespace vgpu {
@@ -15,24 +16,6 @@ using c10::DispatchKeySet;
 constexpr DispatchKeySet kHostKeys({DispatchKey::CPU, DispatchKey::AutogradCPU, DispatchKey::ADInplaceOrView,
                                     DispatchKey::AutocastCPU});
 constexpr DispatchKeySet kValueKeys({DispatchKey::Conjugate, DispatchKey::Negative, DispatchKey::ZeroTensor});
-
-// The bytes of its storage that a tensor can reach.
-struct Extent {
-  size_t begin = 0, end = 0;
-
-  explicit Extent(const c10::TensorImpl& tensor) {
-    size_t elements = tensor.numel();
-    if (elements == 0) return;
-    if (!tensor.is_non_overlapping_and_dense()) {
-      elements = 1;
-      const auto sizes = tensor.sizes(), strides = tensor.strides();
-      for (size_t dim = 0; dim < sizes.size(); ++dim) elements += (sizes[dim] - 1) * strides[dim];
-    }
-    const size_t itemsize = tensor.dtype().itemsize();
-    begin = tensor.storage_offset() * itemsize;
-    end = begin + elements * itemsize;
-  }
-};
 
 at::Tensor share(c10::TensorImpl* impl) {
   return at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(impl));

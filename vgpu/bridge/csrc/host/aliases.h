@@ -6,15 +6,10 @@
 
 #include <vector>
 
+#include "core/plan.h"
 #include "memory/allocator.h"
 
 namespace vgpu {
-
-enum class Access : uint8_t {
-  read,
-  write,
-  out,  // written, and resized first if it has the wrong size
-};
 
 // A sparse tensor's indices and values, or any other tensor itself.
 c10::SmallVector<at::Tensor, 3> dense_members(const at::Tensor& tensor);

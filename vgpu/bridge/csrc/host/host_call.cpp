@@ -1,8 +1,7 @@
 #include "host/host_call.h"
 
-#include "memory/ledger.h"
 #include "host/output_size.h"
-#include "card/dry_run.h"
+#include "memory/ledger.h"
 
 namespace vgpu {
 

@@ -2,8 +2,8 @@
 
 #include <ATen/EmptyTensor.h>
 
-#include "memory/scratch.h"
 #include "core/ivalues.h"
+#include "memory/scratch.h"
 
 namespace vgpu {
 

@@ -1,7 +1,6 @@
 #include "host/small_arithmetic.h"
 
 #include "memory/allocator.h"
-#include "core/plan.h"
 
 namespace vgpu {
 namespace {
@@ -100,17 +99,6 @@ at::Tensor try_as(Arithmetic kind, bool in_place, const OpScope& scope, const at
 }
 
 }  // namespace
-
-Arithmetic arithmetic_of(const c10::OperatorName& op) {
-  std::string_view name = op.name;
-  if (name.ends_with('_')) name.remove_suffix(1);
-  if (op.overload_name != "Tensor") return Arithmetic::none;
-  return name == "aten::add"   ? Arithmetic::add
-         : name == "aten::sub" ? Arithmetic::sub
-         : name == "aten::mul" ? Arithmetic::mul
-         : name == "aten::div" ? Arithmetic::div
-                               : Arithmetic::none;
-}
 
 at::Tensor try_arithmetic(Arithmetic kind, bool in_place, const OpScope& scope, const at::Tensor& self,
                           const at::Tensor& other, const c10::Scalar& alpha) {

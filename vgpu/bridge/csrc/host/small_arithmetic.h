@@ -3,16 +3,10 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <ATen/core/operator_name.h>
 
-#include "core/devices.h"
+#include "core/plan.h"
 
 namespace vgpu {
-
-enum class Arithmetic : uint8_t { none, add, sub, mul, div };
-
-// Of `add.Tensor`, `add_.Tensor` and the like.
-Arithmetic arithmetic_of(const c10::OperatorName& op);
 
 // The op's result. Undefined, with nothing done, unless the call is plain: small contiguous tensors of one shape
 // and dtype, or one of them and a Python number.

@@ -8,8 +8,8 @@
 #include <malloc.h>
 #endif
 
-#include "memory/ledger.h"
 #include "core/install.h"
+#include "memory/ledger.h"
 
 namespace vgpu {
 namespace {
@@ -128,6 +128,13 @@ c10::Allocator* device_allocator() {
 
 void install_allocator() { c10::SetAllocator(device_type, device_allocator(), /*priority=*/UINT8_MAX); }
 
+void free_block(void* block) {
+  if (C10_UNLIKELY(is_observed()) && vram.address(block)) {
+    for (Observer* observer : observers()) observer->on_free(vram.address(block));
+  }
+  vram.free(block);
+}
+
 c10::DataPtr allocate_in(void* pool, c10::DeviceIndex index, size_t nbytes) {
   note_use();
   vram_error error;
@@ -141,7 +148,7 @@ c10::DataPtr allocate_in(void* pool, c10::DeviceIndex index, size_t nbytes) {
 }
 
 void record_stream(const c10::DataPtr& data, c10::Stream stream) {
-  if (is_cuda() && data.get_deleter() == vram.free) vram.record_stream(data.get_context(), stream.id());
+  if (is_cuda() && data.get_deleter() == &free_block) vram.record_stream(data.get_context(), stream.id());
 }
 
 void copy_bytes(void* target_block, const char* source, void* source_block, size_t nbytes) {
@@ -198,9 +205,10 @@ void resize_storage(c10::StorageImpl& storage, size_t nbytes) {
   void* old_block = block_of(storage);
   TORCH_CHECK(storage.resizable() && old_block, "Trying to resize storage that is not resizable");
   c10::DataPtr data = allocate_in(vram.pool_of(old_block), storage.device().index(), nbytes);
-  if (nbytes <= largest_computed) {
-    copy_bytes(data.get_context(), vram.address(old_block), old_block, std::min(nbytes, storage.nbytes()));
-  }
+  const Range kept{vram.address(old_block), std::min(nbytes, storage.nbytes())};
+  if (is_observed() && kept.nbytes)
+    report_access("resize_storage", storage.device().index(), kept, {static_cast<char*>(data.get()), kept.nbytes});
+  if (nbytes <= largest_computed) copy_bytes(data.get_context(), kept.address, old_block, kept.nbytes);
   storage.set_data_ptr_noswap(std::move(data));
   storage.set_nbytes(nbytes);
 }

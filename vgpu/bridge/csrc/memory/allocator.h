@@ -3,7 +3,7 @@
 
 #include <c10/core/StorageImpl.h>
 
-#include "core/devices.h"
+#include "core/observer.h"
 #include "memory/overdraft.h"
 
 namespace vgpu {
@@ -13,9 +13,12 @@ inline size_t largest_computed = SIZE_MAX;
 
 c10::Allocator* device_allocator();
 
+// The deleter of every device storage.
+void free_block(void* block);
+
 // Every device storage owns a block, even an empty one, so that it knows its pool.
 inline void* block_of(const c10::StorageImpl& storage) {
-  return storage.data_ptr().get_deleter() == vram.free ? storage.data_ptr().get_context() : nullptr;
+  return storage.data_ptr().get_deleter() == &free_block ? storage.data_ptr().get_context() : nullptr;
 }
 
 inline void* pool_of(const c10::StorageImpl& storage) {
@@ -24,7 +27,11 @@ inline void* pool_of(const c10::StorageImpl& storage) {
 }
 
 inline c10::DataPtr own_block(void* block, c10::DeviceIndex index) {
-  return {vram.address(block), block, vram.free, c10::Device(device_type, index)};
+  char* address = vram.address(block);
+  if (C10_UNLIKELY(is_observed()) && address) {
+    for (Observer* observer : observers()) observer->on_allocate(address);
+  }
+  return {address, block, &free_block, c10::Device(device_type, index)};
 }
 
 c10::DataPtr allocate_in(void* pool, c10::DeviceIndex index, size_t nbytes);

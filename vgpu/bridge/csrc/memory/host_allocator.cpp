@@ -8,6 +8,7 @@
 
 #include "core/devices.h"
 #include "core/install.h"
+#include "memory/host_allocator.h"
 
 namespace vgpu {
 namespace {

@@ -39,6 +39,9 @@ at::Tensor lend_to_host(const at::Tensor& tensor, bool writable) {
     TORCH_CHECK(begin + nbytes <= storage.nbytes(), "a tensor reaches byte ", begin + nbytes, " of a storage of ",
                 storage.nbytes(), " bytes: its storage was resized or freed");
     char* start = const_cast<char*>(static_cast<const char*>(storage.data())) + begin;
+    const Range range{start, nbytes}, none{};
+    if (is_observed())
+      report_access("host_view", tensor.device().index(), writable ? none : range, writable ? range : none);
     data = {start, new HostView(block_of(storage), start, nbytes, writable), &HostView::end, c10::kCPU};
   }
   const c10::InferenceMode usable_on_any_thread(false);

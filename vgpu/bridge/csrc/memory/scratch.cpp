@@ -4,9 +4,9 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/flat_hash_map.h>
 
-#include "memory/ledger.h"
-#include "memory/allocator.h"
 #include "core/install.h"
+#include "memory/allocator.h"
+#include "memory/ledger.h"
 
 namespace vgpu {
 namespace {

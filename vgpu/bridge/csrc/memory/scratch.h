@@ -8,6 +8,9 @@
 
 namespace vgpu {
 
+// Under a dry run: a kernel on small operands is about to make a large result.
+struct TooLarge final : std::exception {};
+
 // The op on whose behalf a thread allocates.
 struct ScratchOwner {
   void* pool = nullptr;

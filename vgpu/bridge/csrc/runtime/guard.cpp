@@ -1,27 +1,13 @@
-// The current device, streams and events. Every op is done when it returns, so a stream is only a name
-// and an event is only a time.
+// What torch asks of a device type about the current device, streams and events.
 #include <c10/core/AutogradState.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
-#include <atomic>
-#include <chrono>
-
-#include "memory/allocator.h"
 #include "core/install.h"
+#include "memory/allocator.h"
+#include "runtime/streams.h"
 
 namespace vgpu {
 namespace {
-
-using Clock = std::chrono::steady_clock;
-
-struct Event {
-  c10::DeviceIndex device;
-  Clock::time_point time;
-};
-
-c10::Stream stream_on(c10::Device device, c10::StreamId id) {
-  return c10::Stream(c10::Stream::UNSAFE, c10::Device(device_type, resolve(device.index())), id);
-}
 
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return device_type; }
@@ -41,7 +27,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::Device exchangeDevice(c10::Device device) const override {
     return {device_type, std::exchange(this_thread.device, resolve(device.index()))};
   }
-  void synchronizeDevice(c10::DeviceIndex index) const override { resolve(index); }
+  void synchronizeDevice(c10::DeviceIndex index) const override { synchronize_device(index); }
 
   c10::Stream getStream(c10::Device device) const override {
     // Autograd asks this before it picks a thread for a node. See _backend/autograd.py for why it must not;
@@ -50,13 +36,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return stream_on(device, current_streams[resolve(device.index())]);
   }
   c10::Stream getDefaultStream(c10::Device device) const override { return stream_on(device, 0); }
-  c10::Stream getNewStream(c10::Device device, int priority) const override {
-    static std::atomic<c10::StreamId> made[kMaxDevices][4];
-    const int index = resolve(device.index()), level = std::clamp(-priority, 0, 3);
-    const c10::StreamId number = made[index][level]++;
-    // A card hands out 32 streams of each priority in turn. _cuda/streams.py reads the level from the id.
-    return stream_on(device, ((is_cuda() ? number % 32 : number) + 1) << 12 | index << 8 | level << 4);
-  }
+  c10::Stream getNewStream(c10::Device device, int priority) const override { return new_stream(device, priority); }
   c10::Stream getStreamFromGlobalPool(c10::Device device, bool urgent) const override {
     return getNewStream(device, urgent ? -3 : 0);
   }
@@ -65,27 +45,21 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
     record_stream(data, stream);
   }
-  c10::Stream exchangeStream(c10::Stream stream) const override {
-    if (stream.id()) streams_were_changed = true;
-    return stream_on(stream.device(), std::exchange(current_streams[resolve(stream.device_index())], stream.id()));
-  }
+  c10::Stream exchangeStream(c10::Stream stream) const override { return exchange_stream(stream); }
   bool queryStream(const c10::Stream&) const override { return true; }
-  void synchronizeStream(const c10::Stream&) const override {}
+  void synchronizeStream(const c10::Stream& stream) const override { synchronize_stream(stream); }
 
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex index, c10::EventFlag) const override {
     TORCH_CHECK(!is_cuda() || index == -1 || index == stream.device_index(), "Event device index ", +index,
                 " does not match recording stream's device index ", +stream.device_index(), ".");
-    if (!*event) *event = new Event;
-    *static_cast<Event*>(*event) = {stream.device_index(), Clock::now()};
+    record_event(event, stream);
   }
-  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
-  void block(void*, const c10::Stream&) const override {}
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { destroy_event(event); }
+  void block(void* event, const c10::Stream& stream) const override { make_stream_wait(stream, event); }
   bool queryEvent(void*) const override { return true; }
-  void synchronizeEvent(void*) const override {}
+  void synchronizeEvent(void* event) const override { synchronize_event(event); }
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
-    const Event &first = *static_cast<Event*>(start), &last = *static_cast<Event*>(end);
-    if (is_cuda() && first.device != last.device) raise_cuda_error(400, "invalid resource handle");
-    return std::chrono::duration<double, std::milli>(last.time - first.time).count();
+    return milliseconds_between(start, end);
   }
 };
 

@@ -5,9 +5,11 @@
 #include <c10/util/ApproximateClock.h>
 #include <torch/csrc/profiler/stubs/base.h>
 
-#include "runtime/generator.h"
-#include "memory/allocator.h"
 #include "core/install.h"
+#include "memory/allocator.h"
+#include "memory/host_allocator.h"
+#include "runtime/generator.h"
+#include "runtime/streams.h"
 
 namespace vgpu {
 namespace {
@@ -53,7 +55,7 @@ struct CardHooks final : Hooks<at::CUDAHooksInterface> {
   int getNumGPUs() const override { return device_count(); }
   c10::DeviceIndex current_device() const override { return this_thread.device; }
   c10::Device getDeviceFromPtr(void*) const override { return {device_type, this_thread.device}; }
-  void deviceSynchronize(c10::DeviceIndex index) const override { resolve(index); }
+  void deviceSynchronize(c10::DeviceIndex index) const override { synchronize_device(index); }
   c10::Allocator* getCUDADeviceAllocator() const override { return device_allocator(); }
 
   // The CPU's FFT keeps no plans.
