@@ -1,5 +1,6 @@
 """The builder, driven with a stand-in compiler so that no test waits for a real build."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 
 from tests.helpers import python
 from vgpu.bridge import _build, _sources
+from vgpu.bridge._recipe import Recipe, Route, Temporaries, When
 from vgpu.cli import main
 
 BUILD = "from vgpu.bridge._build import find_or_build; print(find_or_build())"
@@ -129,3 +131,17 @@ def test_a_library_that_does_not_load_gives_the_fix_and_torch_is_unharmed(cache)
                 vgpu.VGPUDevice()
         assert torch._C._get_privateuse1_backend_name() == "privateuseone"
     """)
+
+
+def test_python_and_cpp_agree_on_a_recipe(tmp_path):
+    plan = (_sources.SOURCES / "core/plan.h").read_text()
+    definitions = plan[plan.index("enum class Route") : plan.index("constexpr uint64_t bit")]
+    facts = {f"offsetof(Recipe, {name})": getattr(Recipe, name).offset for name, _ in Recipe._fields_}
+    facts |= {f"sizeof(Recipe::{name})": getattr(Recipe, name).size for name, _ in Recipe._fields_}
+    facts |= {f"int({type(each).__name__}::{each.name.lower()})": each.value for each in (*Route, *Temporaries)}
+    facts |= {f"k{each.name.title().replace('_', '')}": each.value for each in When if each}
+    facts["sizeof(Recipe)"] = ctypes.sizeof(Recipe)
+    checks = "".join(f"static_assert({fact} == {value});\n" for fact, value in facts.items())
+    source = f"#include <cstddef>\n#include <cstdint>\n{definitions}{checks}"
+    result = subprocess.run(["c++", "-std=c++17", "-fsyntax-only", "-xc++", "-"], input=source, text=True, check=False)
+    assert result.returncode == 0

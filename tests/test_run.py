@@ -53,6 +53,7 @@ subprocess.run([sys.executable, "-c", {DESCRIBE!r}], check=True)
         (["--card", "h10", "-c", "1"], "Did you mean h100"),
         (["--gpus", "0", "-c", "1"], "from 1 to 16"),
         (["--memory", "lots", "-c", "1"], "memory"),
+        (["--memory", "24", "-c", "1"], "write 24GiB"),
         (["missing.py"], "no script or command named 'missing.py'"),
         (["job.sh"], "put `bash` before it"),
         ([], "name a script"),
@@ -62,6 +63,10 @@ def test_bad_options(tmp_path, arguments, complaint):
     write(tmp_path / "job.sh", "true")
     stderr = vgpu_command("run", *arguments, cwd=tmp_path, status=2).stderr
     assert complaint in stderr and "Traceback" not in stderr
+
+
+def test_a_ram_budget_with_no_unit_is_bytes_and_gets_a_warning():
+    assert "means 24 bytes: write 24GiB" in vgpu_command("run", "--ram", "24", "-c", "1").stderr
 
 
 @pytest.mark.parametrize(("visible", "buses"), [("2,0", [3, 1]), ("1,7,0", [2]), ("", [])])

@@ -48,7 +48,7 @@ class Machine(NamedTuple):
             self.card if card is None else find_card(card).key,
             gpus or self.gpus,
             self.memory if memory is None else parse_size(memory, "memory"),
-            self.ram if ram is None else parse_typed_size(ram, "ram"),
+            self.ram if ram is None else parse_typed_size(ram, "ram", warn_only=True),
             self.spill_dir if spill_dir is None else str(_host.spill_folder(spill_dir)),
             self.unlimited,
         )

@@ -13,7 +13,7 @@ def collectives(tmp_path_factory):
 @pytest.fixture(scope="module")
 def training(tmp_path_factory):
     """With this budget every tensor is evicted after every op."""
-    return run_checks(tmp_path_factory.mktemp("ranks"), "training", 2, "--ram", "2")
+    return run_checks(tmp_path_factory.mktemp("ranks"), "training", 2, "--ram", "2B")
 
 
 @pytest.fixture(scope="module")

@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _pool(ram: str) -> VirtualVRAM:
     try:
-        return VirtualVRAM("2GiB", ram=parse_typed_size(ram, "ram"))
+        return VirtualVRAM("2GiB", ram=parse_typed_size(ram, "ram", warn_only=True))
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 

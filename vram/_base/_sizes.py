@@ -2,6 +2,7 @@
 
 import numbers
 import re
+import warnings
 from fractions import Fraction
 
 LARGEST = 1 << 62
@@ -27,12 +28,15 @@ def parse_size(value: object, name: str, *, smallest: int = 1) -> int:
     return nbytes
 
 
-def parse_typed_size(value: object, name: str) -> int:
+def parse_typed_size(value: object, name: str, *, warn_only: bool = False) -> int:
     """For a card's memory or a RAM budget. Someone who types a small number with no unit hardly means bytes."""
     nbytes = parse_size(value, name)
     if isinstance(value, str) and nbytes < 1 << 20 and not any(map(str.isalpha, value)):
         unit = "GiB" if nbytes < 1024 else "MiB"
-        raise ValueError(f"{name} {nbytes} has no unit, and would be {nbytes} bytes: write {nbytes}{unit} or {nbytes}B")
+        message = f"{name} {nbytes} has no unit, and so means {nbytes} bytes: write {nbytes}{unit} or {nbytes}B"
+        if not warn_only:
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=3)
     return nbytes
 
 

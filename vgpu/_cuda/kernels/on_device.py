@@ -3,10 +3,7 @@
 import torch
 from torch import Tensor
 
-from vgpu._cuda.kernels.attention import choice
 from vgpu._cuda.kernels.registry import kernel
-
-kernel("_fused_sdp_choice", on_device=True)(choice.choose)
 
 
 @kernel("_use_cudnn_ctc_loss", "_use_cudnn_ctc_loss.Tensor", on_device=True)

@@ -24,7 +24,7 @@ _PHASES = {
 _LASTING = {"backward": "gradients", "optimizer": "optimizer_state"}  # what outlives each of these phases
 _PLUMBING = re.compile(r"/torch/|/lib/python[\d.]+/(?!site-packages|dist-packages)|^<frozen|^<eval_with_key|/bin/vgpu$")
 _LIBRARY = re.compile(r"/(site|dist)-packages/")
-_OWN_FOLDER = f"{Path(__file__).parent.parent}/"
+_OWN_FOLDER = f"{Path(__file__).parents[2]}/"
 
 
 def _path(frame: Frame) -> str:

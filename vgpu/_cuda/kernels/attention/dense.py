@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vgpu._cuda.kernels.attention import blockwise
+from vgpu._cuda.kernels.attention import blockwise, choice
 from vgpu._cuda.kernels.attention.blockwise import Options
 from vgpu._cuda.kernels.registry import kernel
 
@@ -160,3 +160,6 @@ def _cudnn_backward(gradient: Tensor, *arguments: Any, scale: float | None = Non
     options = Options(scale, bias, None, 0 if is_causal else None, dropout, philox_seed(seed, offset, dropout))
     gradients = blockwise.backward(gradient, (query, key, value), output, logsumexp.view(query.shape[:3]), options)
     return tuple(map(_like, gradients[:3], (query, key, value)))
+
+
+kernel("_fused_sdp_choice", on_device=True)(choice.choose)
