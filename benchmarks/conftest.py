@@ -3,12 +3,22 @@
 import ctypes.util
 import statistics
 import time
+from pathlib import Path
 
 import pytest
 
 ALLOCATOR_LIBRARIES = {"tcmalloc": "tcmalloc_minimal", "mimalloc": "mimalloc", "jemalloc": "jemalloc"}
 
 _report = []
+
+
+def pytest_addoption(parser):
+    parser.addoption("--baseline", type=Path, help="a checkout of another commit to race against, built in place")
+
+
+@pytest.fixture
+def baseline(request):
+    return request.config.getoption("baseline") or pytest.skip("needs --baseline")
 
 
 @pytest.fixture(scope="session")

@@ -19,8 +19,8 @@ def contestant(tmp_path_factory):
     subprocess.run(["cc", "-O2", "-shared", "-fPIC", f"-I{include}", source, "-o", library], check=True)
     np.save(events, traces.as_events(traces.from_cards() if traces.RECORDINGS.is_dir() else traces.from_a_model()))
 
-    def make(*, pool, live_blocks=0, preload=None):
-        return Worker("traces:replay", str(library), str(events), pool, live_blocks, preload=preload)
+    def make(*, pool, live_blocks=0, **options):
+        return Worker("traces:replay", str(library), str(events), pool, live_blocks, **options)
 
     return make
 
@@ -33,3 +33,7 @@ def test_replay(race, contestant, allocators):
 def test_replay_among_a_million_blocks(race, contestant):
     peers = {"among a thousand": contestant(pool=True, live_blocks=10**3)}
     race(contestant(pool=True, live_blocks=10**6), peers, rounds=20)
+
+
+def test_replay_against_the_baseline(race, contestant, baseline):
+    race(contestant(pool=True), {"baseline": contestant(pool=True, checkout=baseline)}, rounds=40)

@@ -7,14 +7,20 @@ from benchmarks.worker import Worker
 on_each_name = pytest.mark.parametrize("device", ["vgpu", "cuda"])
 
 
-def on(device, workload, *arguments, preload=None):
-    return Worker(f"models:{workload}", device, *arguments, preload=preload, cards=device == "cuda")
+def on(device, workload, *arguments, **options):
+    return Worker(f"models:{workload}", device, *arguments, cards=device == "cuda", **options)
 
 
 @on_each_name
 @pytest.mark.parametrize("workload", ["tiny_add", "tiny_maximum", "mlp"])
 def test_small(race, workload, device):
     race(on(device, workload), {"cpu": on("cpu", workload)}, rounds=60)
+
+
+@on_each_name
+@pytest.mark.parametrize("workload", ["tiny_add", "tiny_maximum", "mlp"])
+def test_small_against_the_baseline(race, workload, device, baseline):
+    race(on(device, workload), {"baseline": on(device, workload, checkout=baseline)}, rounds=60)
 
 
 @pytest.mark.parametrize("workload", ["tiny_add", "tiny_maximum"])

@@ -10,10 +10,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
-from tests.helpers import process_memory
+from tests.helpers import ROOT, process_memory
 
 
 class Work(NamedTuple):
@@ -24,7 +23,7 @@ class Work(NamedTuple):
 
 
 class Worker:
-    def __init__(self, workload, *arguments, preload=None, cards=False):
+    def __init__(self, workload, *arguments, preload=None, cards=False, checkout=ROOT):
         self._process = subprocess.Popen(
             [
                 sys.executable,
@@ -37,8 +36,8 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            cwd=Path(__file__).parent.parent,
-            env={**os.environ, "LD_PRELOAD": preload or ""},
+            cwd=checkout,
+            env={**os.environ, "LD_PRELOAD": preload or "", "PYTHONPATH": str(checkout)},
         )
         self.seconds = []
         self.peak_memory, self.remark = 0, ""
