@@ -10,11 +10,13 @@ from importlib.metadata import version
 
 import pytest
 
+import vgpu
+import vram
 from tests.distributed.launch import free_port
 from tests.helpers import ROOT, vgpu_command, write
 from tests.report.snapshots import as_torch_writes, recording_ledger, train
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
@@ -93,3 +95,28 @@ def test_command_lines_succeed(tmp_path, page):
     assert len(re.findall("^ran on the cards", result.stdout + result.stderr, re.MULTILINE)) >= len(stand_ins)
     if page.name == "README.md":
         assert all(text in result.stdout for text in ("step 30: loss 0.", "Fits on t4", "2 of 2 tests used a card"))
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {"", *(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists() and (target.suffix != ".md" or anchor in anchors(target)), f"{name}#{anchor}"
+
+
+def test_the_reference_has_every_public_name():
+    names = [f"`{package.__name__}.{name}`" for package in (vgpu, vram) for name in package.__all__]
+    assert [name for name in names if name not in (ROOT / "docs/reference.md").read_text()] == []
+
+
+def test_troubleshooting_quotes_texts_that_the_source_has():
+    paths = [path for top in ("vgpu", "vram") for path in (ROOT / top).rglob("*") if path.suffix in (".py", ".pyx")]
+    source = "".join(path.read_text() for path in paths)
+    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    texts = re.findall("`(.*?)`", "".join(cells))
+    assert len(texts) > 20 and [text for text in texts if text not in source] == []

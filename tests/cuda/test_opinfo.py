@@ -85,5 +85,5 @@ def test_the_manuals_counts():
     ]
     cases = sum(len(list(op.error_inputs("cuda:0"))) for op in op_db if op.error_inputs_func)
     counts.append((cases, sum(ERROR_INPUTS.values())))
-    shown = re.findall(r"\| ([\d,]+ of [\d,]+) \(", (ROOT / "docs/cuda.md").read_text())
+    shown = re.findall(r"\| ([\d,]+ of [\d,]+) \(", (ROOT / "docs/validation.md").read_text())
     assert shown == [f"{total - failed:,} of {total:,}" for total, failed in counts]
