@@ -104,7 +104,7 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
 
 @_for("sum.dim_IntList", small_too=False)
 def _sum(source: Tensor, dims: list[int] | None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    """A count of a mask agrees with what the mask selects: everything."""
+    """A skipped mask selects every element, so counting it must give the same number."""
     result = _aten.sum.dim_IntList(source.to("meta"), dims, keepdim, dtype=dtype)
     return _filled(result, source.numel() // max(result.numel(), 1)) if result.dtype == torch.int64 else result
 
@@ -148,7 +148,7 @@ for _name in ("linalg_inv_ex", "linalg_cholesky_ex", "_linalg_solve_ex", "linalg
 
 @_for("_amp_foreach_non_finite_check_and_unscale_")
 def _find_no_overflow(*_: object) -> None:
-    """Or GradScaler might skip every step, and the optimizer's state would never be made."""
+    """Finds no infinity. If it did, GradScaler would skip the step, and no optimizer state would be made."""
 
 
 def _selected(mask: Tensor, op: str) -> int:

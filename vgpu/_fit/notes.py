@@ -13,7 +13,7 @@ _MISTAKES = (ImportError, NameError, OSError, SyntaxError, AttributeError, TypeE
 
 
 def has_skipped() -> bool:
-    """The allocator's large pool starts at the size where skipping does."""
+    """Asks the ledger's large pool, since that holds exactly the tensors that are large enough to skip."""
     large = sum(ledger.stats()["allocation"]["large_pool"]["allocated"] for ledger in cards.ledgers)
     workspaces = sum(kind == "workspaces" for found in labels.by_card.values() for _, _, kind in found)
     return bool(large > workspaces)

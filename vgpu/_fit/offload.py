@@ -34,7 +34,7 @@ def _init_hook(original: Any, hook: Any, module: torch.nn.Module) -> Any:
 
 
 def _watch_accelerate(hooks: ModuleType) -> None:
-    """Its hooks are behind `device_map`, and diffusers' offloading."""
+    """`device_map` and diffusers both offload through accelerate's hooks."""
     for kind in ("AlignDevicesHook", "CpuOffload"):
         _patching.wrap(_patching.original(hooks, kind), "init_hook", _init_hook, "fit counts offloaded weights")
 

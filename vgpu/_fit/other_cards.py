@@ -41,7 +41,7 @@ _thread = _Thread()
 
 
 def _answer(card: Card, ask: Callable[[], Any]) -> tuple[Any, dict[str, object]]:
-    """With the fields of the card that it rests on."""
+    """What `ask` returns on that card, and the card's fields that it read to decide."""
     outer, _thread.card, _thread.reads = (_thread.card, _thread.reads), card, {}
     try:
         return ask(), _thread.reads
@@ -50,7 +50,7 @@ def _answer(card: Card, ask: Callable[[], Any]) -> tuple[Any, dict[str, object]]
 
 
 def _other_answers(ask: Callable[[], Any], own: tuple[Any, dict[str, object]]) -> dict[str, Any]:
-    """Those that differ from this card's. A card that would raise has None."""
+    """The answers of the cards that differ from this one. A card on which `ask` raises loses its verdict."""
     known, answers = [own], {}
     for key, card in CARDS.items():
         if differences[key].reason:

@@ -77,7 +77,7 @@ def _sizes(trace: list[dict[str, Any]]) -> set[int]:
 
 
 def doubt_about_shapes(trace: list[dict[str, Any]], start: int) -> str | None:
-    """Of a card's allocator events from `start` on, against those before."""
+    """Compares a card's allocator events from `start` on with those before."""
     return None if _sizes(trace[start:]) <= _sizes(trace[:start]) else _SHAPES_VARY
 
 

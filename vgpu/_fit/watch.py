@@ -70,11 +70,11 @@ class _Watch:
         self.steps.after_optimizer(optimizer)
 
     def after_fork(self) -> None:
-        """The child can use the cards only if its parent has not."""
+        """A forked child can use the cards only if its parent has not started CUDA."""
         self.has_reported |= _events() > 0
 
     def start(self) -> None:
-        """As CUDA starts. The empty file shows, if this process is killed, that a report is missing."""
+        """Called as CUDA starts. If this process is killed, its empty file shows that a report is missing."""
         (self.job.reports / str(os.getpid())).touch()
         threading.Thread(target=self.look_on, daemon=True).start()
 

@@ -47,7 +47,7 @@ cdef void destroy(Arena* arena) noexcept nogil:
 
 
 cdef Block* live_block(Arena* arena, const char* address, size_t nbytes) noexcept nogil:
-    """The one that has all of these bytes, or NULL."""
+    """The live block that holds all of these bytes, or NULL."""
     if frame_at(arena, <char*>address) >= arena.frame_count:
         return NULL
     cdef Block* block = arena.first

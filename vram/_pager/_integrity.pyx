@@ -53,7 +53,7 @@ cdef int read_part(Frame* frame, size_t offset, char* target, size_t nbytes) noe
 
 
 cdef int read_checksum(Frame* frame, uint64_t* result) noexcept nogil:
-    """Of what the file has, without touching the frame's address."""
+    """The checksum of the frame's bytes in the file, read without touching the frame's address."""
     cdef char* piece = <char*>malloc(PIECE_BYTES)
     cdef int failure = ENOMEM if piece == NULL else 0
     cdef size_t done = 0
@@ -138,7 +138,7 @@ cdef bint sync_windows(Arena* arena) noexcept nogil:
 
 
 cdef int take_checksum(Frame* frame) noexcept nogil:
-    """Of a shared window that nobody is using."""
+    """For a frame that is mapped shared from the file, and that nobody is using."""
     if frame.arena.unsynced:
         sync_windows(frame.arena)
     cdef uint64_t found

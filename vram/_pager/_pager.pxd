@@ -48,7 +48,7 @@ cdef inline bint needs_trim(Pager* pager) noexcept nogil:
 
 
 cdef inline bint pin_quickly(Pager* pager, Frame* frame) noexcept nogil:
-    """`pin`, if there is only counting to do. That is so for most small tensors."""
+    """The fast path of `pin`, for a frame that is in RAM and ready: only counters change."""
     if frame.state != PRIVATE or frame.leaving or pager.frames.spilled:
         return False
     if frame.pins == 0:

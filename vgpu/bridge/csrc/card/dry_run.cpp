@@ -21,11 +21,13 @@ using torch::jit::Stack;
 constexpr c10::DispatchKey kShapeKey = c10::DispatchKey::PrivateUse2, kPlaceholderKey = c10::DispatchKey::PrivateUse1;
 constexpr size_t kMostZeroedBytes = size_t{1} << 30, kMostFilledHostBytes = 16 << 20;
 
-// The weak references keep the addresses from being used again.
+// Weak references keep these storages' addresses from being given to other storages.
 auto& placeholder_storages = *new std::unordered_map<const void*, c10::weak_intrusive_ptr<c10::StorageImpl>>;
 
 bool has_bytes(const at::Tensor& tensor) { return tensor.is_cuda() && tensor.has_storage(); }
-bool is_unmaterialized(const at::Tensor& tensor) { return has_bytes(tensor) && tensor.storage().nbytes() > largest_computed; }
+bool is_unmaterialized(const at::Tensor& tensor) {
+  return has_bytes(tensor) && tensor.storage().nbytes() > largest_computed;
+}
 
 bool has_placeholders(const at::Tensor& tensor) {
   if (!has_bytes(tensor)) return false;
@@ -165,7 +167,8 @@ void dry_run(const c10::OperatorHandle& op, const Plan& plan, Stack& stack,
   const bool is_dense =
       !any_tensor(arguments, [](const at::Tensor& t) { return !t.key_set().has(c10::DispatchKey::Dense); });
   const bool unmaterialized =
-      any_tensor(arguments, [](const at::Tensor& t) { return std::ranges::any_of(dense_members(t), is_unmaterialized); });
+      any_tensor(arguments,
+                 [](const at::Tensor& t) { return std::ranges::any_of(dense_members(t), is_unmaterialized); });
   const bool is_placeholder = unmaterialized || any_tensor(arguments, has_placeholders);
   const auto finish = [&](bool may_give_up) {
     compute(may_give_up);
@@ -182,7 +185,8 @@ void dry_run(const c10::OperatorHandle& op, const Plan& plan, Stack& stack,
   };
   const bool has_own_shapes = is_dense && is_placeholder &&
                               (op.hasKernelForDispatchKey(kPlaceholderKey) ||
-                               (op.hasKernelForDispatchKey(kShapeKey) && any_tensor(arguments, may_mask_unmaterialized)));
+                               (op.hasKernelForDispatchKey(kShapeKey) &&
+                                any_tensor(arguments, may_mask_unmaterialized)));
   if (!unmaterialized && !has_own_shapes) {
     try {
       return finish(/*may_give_up=*/is_dense);

@@ -28,7 +28,8 @@ bool Survey::condition_holds() const {
   constexpr uint64_t kFloats = bit(c10::kHalf) | bit(c10::kBFloat16) | bit(c10::kFloat) | bit(c10::kDouble);
   const uint32_t when = plan_.recipe.checked_when;
   return (when & kAlways) || large_ || ((when & kDeterministic) && at::globalContext().deterministicAlgorithms()) ||
-         ((when & kReportingSyncs) && reports_implicit_syncs) || ((when & kMixedFloats) && std::popcount(dtypes_ & kFloats) > 1);
+         ((when & kReportingSyncs) && reports_implicit_syncs) ||
+         ((when & kMixedFloats) && std::popcount(dtypes_ & kFloats) > 1);
 }
 
 void Survey::check(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) const {

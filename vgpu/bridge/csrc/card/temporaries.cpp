@@ -16,7 +16,7 @@ struct Temporary {
   int64_t nbytes, card, per_result_elements;
 };
 
-// Python takes longer to answer than a small op takes to run.
+// Answers are cached, since asking Python takes longer than a small op does.
 std::vector<Temporary> temporaries_of(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
   constexpr size_t kMostRemembered = 8192;
   static auto& answers = *new std::unordered_map<std::string, std::vector<Temporary>>;

@@ -62,7 +62,7 @@ class Observer {
   virtual void after(const Launch&) {}
 
   // Offered each piece of a launch. To take it, replace the arguments on the stack by the results and return true.
-  // `compute` does that with the CPU's kernel. If it is told that it may give up, it throws TooLarge for a large result.
+  // `compute` does that with the CPU's kernel. If it may give up, it throws TooLarge for a large result.
   virtual bool execute(const c10::OperatorHandle&, const Plan&, std::vector<c10::IValue>&,
                        c10::function_ref<void(bool may_give_up)> /*compute*/) {
     return false;

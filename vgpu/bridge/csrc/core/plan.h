@@ -83,7 +83,8 @@ struct Parameter {
 struct Plan {
   Plan(const c10::FunctionSchema& schema, c10::DispatchKey key, const Recipe& recipe)
       : recipe(recipe),
-        cpu_keys(recipe.python_kernel ? kPythonKernelKeys : c10::DispatchKeySet(key_of(c10::toFunctionalityKey(key), c10::kCPU))),
+        cpu_keys(recipe.python_kernel ? kPythonKernelKeys
+                                      : c10::DispatchKeySet(key_of(c10::toFunctionalityKey(key), c10::kCPU))),
         arithmetic(arithmetic_of(schema.operator_name())) {
     for (const c10::Argument& argument : schema.arguments()) {
       const c10::Type* type = argument.real_type().get();

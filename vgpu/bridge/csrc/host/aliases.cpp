@@ -247,7 +247,7 @@ at::Tensor Aliases::adopt(at::Tensor result, bool is_disposable) {
   const Extent extent(impl);
   const size_t nbytes = extent.end - extent.begin;
   if (C10_UNLIKELY(nbytes != storage.nbytes()) && !find_twin(storage.unsafeGetStorageImpl())) {
-    // A part of a larger temporary, which a card would not keep.
+    // The result is a part of a larger scratch buffer, which a card would not keep.
     const char* source = static_cast<const char*>(storage.data()) + extent.begin;
     return device_tensor(device_storage(copy_into(pool_, index_, source, nbytes), nbytes), impl, 0);
   }

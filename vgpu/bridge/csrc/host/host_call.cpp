@@ -37,7 +37,7 @@ at::Tensor HostCall::lend_foreign(const at::Tensor& tensor, size_t position) {
   const Parameter& parameter = plan_.parameters[position];
   if (!tensor.defined()) return tensor;
   if (tensor.is_cpu() && parameter.any_device) note_transfer(pool, tensor.numel() * tensor.itemsize());
-  if (is_cuda()) return tensor.is_cpu() ? tensor : aliases().lend(tensor, parameter.access);  // its rules agreed
+  if (is_cuda()) return tensor.is_cpu() ? tensor : aliases().lend(tensor, parameter.access);  // the rules have passed
   if (tensor.is_cpu() && (parameter.any_device || (tensor.dim() == 0 && parameter.access == Access::read)))
     return tensor;
   TORCH_CHECK(tensor.device().type() == device_type && op_.operator_name().name == "aten::copy_",
@@ -65,7 +65,7 @@ void HostCall::verify_after_kernel() try {
 
 void HostCall::note_large_request() {
   if (!may_give_up) return;
-  may_give_up = false;  // once is enough to ask
+  may_give_up = false;  // the caller is asked only once
   const torch::jit::Stack arguments = arguments_();
   gave_up = allocates_only_its_output(op_, arguments) || predict_output_bytes(op_, arguments) > largest_computed;
   if (gave_up) throw TooLarge();
@@ -76,7 +76,7 @@ bool HostCall::may_exceed_capacity(size_t nbytes) {
   const torch::jit::Stack arguments = arguments_();
   if (allocates_only_its_output(op_, arguments)) return false;
   const auto output_bytes = predict_output_bytes(op_, arguments);
-  // With no way to tell, allow what a temporary might plausibly be. If it is an output, adoption refuses it.
+  // With no way to tell, allow what scratch might plausibly take. If it is an output, adoption refuses it.
   if (!output_bytes) return nbytes <= std::max<size_t>(64 << 20, 8 * aliases().pinned_bytes());
   return outputs_fit_ = has_room(pool, index, *output_bytes);
 }

@@ -1,4 +1,4 @@
-// Tells an output that does not fit from a CPU kernel's temporary, before either is touched.
+// Tells an output that does not fit from a CPU kernel's scratch, before either is touched.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>

@@ -138,7 +138,7 @@ void free_block(void* block) {
 c10::DataPtr allocate_in(void* pool, c10::DeviceIndex index, size_t nbytes) {
   note_use();
   vram_error error;
-  // The card's refusal comes first, since the pool's is not in CUDA's words.
+  // Ask the ledger before the pool, so that running out of memory raises CUDA's error and not the pool's.
   void* entry = ledgers[index] ? vram.book(ledgers[index], nbytes, current_stream(index), &error) : nullptr;
   if (ledgers[index] && !entry) raise(error);
   void* block = vram.allocate(pool, nbytes, &error);

@@ -46,7 +46,8 @@ struct ScratchAllocator final : c10::Allocator {
     if (!owner || nbytes == 0 || at::in_parallel_region()) return plain_allocator->allocate(nbytes);
     if (C10_UNLIKELY(nbytes > largest_computed)) owner->note_large_request();
     vram_error error;
-    if (nbytes >= kCheckedBytes && !has_room(owner->pool, owner->index, nbytes) && !owner->may_exceed_capacity(nbytes)) {
+    if (nbytes >= kCheckedBytes && !has_room(owner->pool, owner->index, nbytes) &&
+        !owner->may_exceed_capacity(nbytes)) {
       allocate_in(owner->pool, owner->index, nbytes);  // raises, and is counted, unless room has just been made
     }
     void* block = vram.allocate_scratch(owner->pool, nbytes, VRAM_WRITE, &error);

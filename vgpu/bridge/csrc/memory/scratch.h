@@ -16,7 +16,7 @@ struct ScratchOwner {
   void* pool = nullptr;
   c10::DeviceIndex index = 0;
   std::unique_ptr<vram_error> lost_scratch;  // set if the disk lost a part of one that was too large for RAM
-  // A request is larger than the room left on the device. Is it only a temporary, and so allowed?
+  // A request is larger than the room left on the device. Is it only scratch, and so allowed?
   virtual bool may_exceed_capacity(size_t nbytes) = 0;
   // A request is larger than `largest_computed`.
   virtual void note_large_request() = 0;
