@@ -84,6 +84,7 @@ def furnish(folder, script):
 
 
 @pytest.mark.parametrize("page", list(filter(shell_lines, PAGES)), ids=lambda page: page.name)
+@pytest.mark.slow
 def test_command_lines_succeed(tmp_path, page):
     script = "\n".join(shell_lines(page))
     environment = {**os.environ, **furnish(tmp_path, script), "PYTHON": sys.executable}

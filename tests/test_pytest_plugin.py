@@ -31,6 +31,7 @@ def project(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_flags_under_xdist(project):
     stdout = run_pytest(project, "--vgpu", "--vgpu-gpus", "2", "--vgpu-card", "t4", "-n", "2").stdout
     assert "2 passed" in stdout and "vgpu: 1 of 2 tests used a card (2 x Tesla T4)" in stdout

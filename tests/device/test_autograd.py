@@ -26,6 +26,7 @@ def test_backward_from_any_thread_after_a_cpu_backward():
     """)
 
 
+@pytest.mark.slow
 def test_scripts_that_end_right_after_backward_exit_cleanly():
     """Each child is forked after the slow import and before any use, and goes through a whole Python exit."""
     python("""

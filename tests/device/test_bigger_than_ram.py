@@ -79,6 +79,7 @@ def test_ctrl_c_during_evictions_loses_nothing():
     """)
 
 
+@pytest.mark.slow
 def test_loading_and_saving_need_no_room_for_the_model(tmp_path):
     """Anonymous memory is sampled, since a checkpoint's mapped pages are the system's to drop."""
     python(f"""

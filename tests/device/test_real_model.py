@@ -23,6 +23,7 @@ def prompt():
     return tokenizer("A virtual GPU is useful when", return_tensors="pt").input_ids
 
 
+@pytest.mark.slow
 def test_generates_and_fine_tunes_with_the_cpus_values(prompt):
     vgpu = VGPUDevice(vram=VirtualVRAM("2GiB", ram="128MiB"))
 

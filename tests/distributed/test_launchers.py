@@ -28,18 +28,21 @@ def test_spawn(tmp_path):
     assert reports(run(*MACHINE, *program("job"), "spawn", tmp_path)) == ON_ONE_NODE
 
 
+@pytest.mark.slow
 def test_accelerate_launch(tmp_path):
     launch = ["-m", "accelerate.commands.launch", "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
     output = run(*MACHINE, *launch, *program("job"), "accelerate", env={"HF_HOME": str(tmp_path)})
     assert reports(output) == ON_ONE_NODE
 
 
+@pytest.mark.slow
 def test_ranks_started_by_hand_in_debug_mode(monkeypatch):
     monkeypatch.setenv("TORCH_DISTRIBUTED_DEBUG", "DETAIL")
     with by_hand(2, *MACHINE, *program("job"), "plain") as ranks:
         assert reports("".join(map(output_of, ranks))) == ON_ONE_NODE
 
 
+@pytest.mark.slow
 def test_two_agents_are_two_nodes():
     port = free_port()
 
@@ -52,6 +55,7 @@ def test_two_agents_are_two_nodes():
     assert reports(output) == [f"rank {rank}: nccl on cuda:0 in 64 MiB" for rank in range(2)]
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_gives_the_others_an_error():
     with by_hand(3, "--gpus", 3, *program("dying")) as ranks:
         for rank, status in zip(ranks, (7, 0, -signal.SIGKILL), strict=True):
@@ -59,6 +63,7 @@ def test_a_rank_that_dies_gives_the_others_an_error():
 
 
 @pytest.mark.parametrize("race", ["ddp_outlives_its_group", "gloo_takes_both_kinds_of_tensor"])
+@pytest.mark.slow
 def test_nobody_waits_for_gloo_with_the_gil(race):
     assert "ended with 1.0" in run(*program("racing"), race)
 

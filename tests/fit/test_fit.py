@@ -103,6 +103,7 @@ MODELS = """
 """
 
 
+@pytest.mark.slow
 def test_fit_and_run_give_the_same_figures(tmp_path):
     _, forecast = fit(tmp_path, MODELS, "--steps", "99")
     real = re.findall("figures.*", vgpu_command("run", tmp_path / "job.py").stdout)
@@ -178,6 +179,7 @@ JOBS = "infer-128 infer-256 infer-1024 train-128 train-512 train-1024".split()
 
 @pytest.mark.skipif(not TRACES.is_dir(), reason="the recordings in ../shared are absent")
 @pytest.mark.parametrize("name", ["magma-lm", *(f"wedsonlin-{job}" for job in JOBS)])
+@pytest.mark.slow
 def test_recorded_workloads(name):
     row = re.search(rf"\| {name} \|.*?\| \d+ \| (\d+) \| (\d+) \|", (TRACES / "README.md").read_text())
     result = vgpu_command("fit", "--steps", "99", ROOT / "tests/fit/recorded_workloads.py", name)

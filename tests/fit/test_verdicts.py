@@ -44,6 +44,7 @@ def test_a_list_of_losses_is_no_reason_for_doubt(tmp_path):
     assert (report["ended"], report["fits"]) == ("settled", True)
 
 
+@pytest.mark.slow
 def test_a_growing_cache_at_the_event_limit(tmp_path):
     source = """
         import torch, vgpu._fit.watch

@@ -241,6 +241,7 @@ def test_a_forked_child_cannot_harm_the_parent():
 
 
 @pytest.mark.skipif("_VRAM_POSIX_ONLY" in os.environ, reason="already running on the POSIX paths")
+@pytest.mark.slow
 def test_without_linux_only_calls():
     files = ["tests/pool/test_pager.py", "tests/pool/test_stress.py"]
     command, env = [sys.executable, "-m", "pytest", "-q", *files], {**os.environ, "_VRAM_POSIX_ONLY": "1"}
