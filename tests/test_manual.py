@@ -36,6 +36,7 @@ def test_the_readmes_forecast():
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_examples_print_what_their_comments_say(tmp_path, page):
     """A page's blocks are one program, but for one that turns the cards on: that must come before torch."""
     programs = "".join("\0" * ("as_cuda(" in block) + block for block in blocks(page, "python")).split("\0")

@@ -29,6 +29,7 @@ def compare(module, inputs):
 
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 @pytest.mark.parametrize("info", module_db, ids=lambda info: info.name)
+@pytest.mark.slow
 def test_module_info(any_vgpu, info, training):
     seed()
     samples = info.module_inputs_func(info, device="cpu", dtype=torch.float32, requires_grad=True, training=training)

@@ -51,6 +51,7 @@ def run(function, args, kwargs):
 
 
 @pytest.mark.parametrize("op", OPS, ids=full_name)
+@pytest.mark.slow
 def test_values_and_gradients(op, any_vgpu):
     VGPUDevice()  # a result made by device name alone would land in this newer pool
     for sample in samples(op, needs_grad=True):

@@ -22,11 +22,13 @@ def debugging(tmp_path_factory):
 
 
 @pytest.mark.parametrize("check", checks_of("collectives"))
+@pytest.mark.slow
 def test_collectives(collectives, check):
     collectives(check)
 
 
 @pytest.mark.parametrize("check", checks_of("training"))
+@pytest.mark.slow
 def test_training(training, check):
     training(check)
 
@@ -36,6 +38,7 @@ def test_debug_mode(debugging, check):
     debugging(check)
 
 
+@pytest.mark.slow
 def test_the_ranks_end_cleanly(collectives, training, debugging):
     for launch in (collectives, training, debugging):
         assert launch.status == 0, launch.output

@@ -60,6 +60,7 @@ LARGE = "import sys, torch; x = torch.ones(4096, 4096).cuda(); "
         ("print(1)", "no tensor on a card", False),
     ],
 )
+@pytest.mark.slow
 def test_a_failed_script_has_its_own_status(tmp_path, source, complaint, compute_may_help):
     report, _ = fit(tmp_path, source, status=3)
     assert report["fits"] is None and complaint in report["error"]

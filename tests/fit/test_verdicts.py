@@ -39,6 +39,7 @@ def test_unless_it_has_run_out_already(tmp_path):
     assert (report["ended"], report["fits"]) == ("cut_short", False)
 
 
+@pytest.mark.slow
 def test_a_list_of_losses_is_no_reason_for_doubt(tmp_path):
     report, _ = fit(tmp_path, LOOP.format(rows=512, kept="output.sum()"), "--steps", "2")
     assert (report["ended"], report["fits"]) == ("settled", True)
@@ -74,6 +75,7 @@ def test_a_card_that_takes_another_kernel_has_no_verdict(tmp_path):
     fit(tmp_path, ATTENTION, "--card", "t4", status=1)
 
 
+@pytest.mark.slow
 def test_a_row_has_its_own_cards_workspace(tmp_path):
     source = "import torch; x = torch.ones(4096, 4096, device='cuda'); x @ x"
     row, direct = rows_of(fit(tmp_path, source)[0])["h100"], fit(tmp_path, source, "--card", "h100")[0]
@@ -88,12 +90,14 @@ def test_a_row_has_its_own_cards_workspace(tmp_path):
         ("1 << 9 if torch.cuda.get_device_capability() == (8, 0) else 1 << 40", ["a100-40gb"]),
     ],
 )
+@pytest.mark.slow
 def test_a_script_that_adapts_to_its_card(tmp_path, size, alike):
     rows = rows_of(fit(tmp_path, f"import torch\ntorch.empty({size}, device='cuda')")[0])
     assert [key for key, row in rows.items() if row["fits"] is not None] == [*alike, "a100"]
     assert "job.py:2" in rows["h200"]["reason"]
 
 
+@pytest.mark.slow
 def test_offloaded_weights_are_named(tmp_path):
     source = """
         import accelerate, torch
