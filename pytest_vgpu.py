@@ -14,7 +14,11 @@ _SETTINGS = {
     "memory": "each card's memory, such as 8GiB (default: the card's own)",
     "compile": "eager to run torch.compile's graphs op by op (the default), or inductor to run their Triton kernels",
 }
-_SWITCHES = {"flash_attn": "do not supply the flash_attn package", "race_check": "do not look for races"}
+_SWITCHES = {
+    "flash_attn": "do not supply the flash_attn package",
+    "race_check": "do not look for races",
+    "kernel_check": "build CUDA extensions for speed, with no checks and no lockstep",
+}
 
 _OUTCOMES = {
     "unsupported": ("OUTCOME", "fail (the default), skip or xfail the tests that meet a limit of vgpu's"),

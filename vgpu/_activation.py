@@ -19,7 +19,7 @@ def export_to_children(machine: Machine, *, is_new_run: bool = True) -> None:
     if is_new_run or _runs.VARIABLE not in os.environ:
         os.environ.update(_runs.environment_of_new())
     os.environ.update(_machine.environment(machine))
-    os.environ["VGPU_PYTHON"] = sys.executable  # for nvidia-smi
+    os.environ["VGPU_PYTHON"] = sys.executable  # for nvidia-smi and nvcc
     _put_first("PYTHONPATH", Path(sitecustomize.__file__).parent)
     _put_first("PATH", _command_line.COMMANDS, os.defpath)
 
@@ -34,17 +34,19 @@ def as_cuda(
     compile: str | None = None,
     flash_attn: bool | None = None,
     race_check: bool | None = None,
+    kernel_check: bool | None = None,
 ) -> None:
     """Give this process and its children virtual CUDA cards. Call it before torch is imported.
 
     By default there is one A100 of 80 GB. `memory` changes each card's size. `ram` is the most that the cards keep in
     host memory, and the rest goes to `spill_dir`. With `compile="inductor"`, torch.compile generates and runs Triton
     kernels. With `flash_attn=False`, vgpu does not supply that package, and with `race_check=False` it gives no
-    RaceWarning. What is left out stays as `vgpu run` or an earlier call set it.
+    RaceWarning between streams. With `kernel_check=False`, CUDA extensions are built for speed, without their checks.
+    What is left out stays as `vgpu run` or an earlier call set it.
     """
     installed = _machine.installed
     earlier = installed or _machine.inherited()
-    machine = earlier.changed(card, gpus, memory, ram, spill_dir, compile, flash_attn, race_check)
+    machine = earlier.changed(card, gpus, memory, ram, spill_dir, compile, flash_attn, race_check, kernel_check)
     if installed is not None:
         if machine != installed:
             raise RuntimeError(

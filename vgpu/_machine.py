@@ -25,6 +25,7 @@ class Machine(NamedTuple):
     compile: str | None = None  # how torch.compile runs a card's graphs. By default Inductor is used only under `fit`.
     flash_attn: bool = True  # whether to supply the flash_attn package
     race_check: bool = True
+    kernel_check: bool = True  # whether CUDA extensions are built with their checks
 
     @property
     def profile(self) -> Card:
@@ -46,10 +47,11 @@ class Machine(NamedTuple):
         compile: str | None = None,
         flash_attn: bool | None = None,
         race_check: bool | None = None,
+        kernel_check: bool | None = None,
     ) -> "Machine":
         if compile is not None and compile not in COMPILE_MODES:
             raise ValueError(f"compile must be 'eager' or 'inductor', not {compile!r}")
-        for name, switch in (("flash_attn", flash_attn), ("race_check", race_check)):
+        for name, switch in (("flash_attn", flash_attn), ("race_check", race_check), ("kernel_check", kernel_check)):
             if switch is not None and not isinstance(switch, bool):
                 raise TypeError(f"{name} must be True or False, not {switch!r}")
         if gpus is not None and (isinstance(gpus, bool) or not isinstance(gpus, int)):
@@ -70,6 +72,7 @@ class Machine(NamedTuple):
             compile or self.compile,
             self.flash_attn if flash_attn is None else flash_attn,
             self.race_check if race_check is None else race_check,
+            self.kernel_check if kernel_check is None else kernel_check,
         )
 
 

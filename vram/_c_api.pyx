@@ -6,6 +6,7 @@ from vram._ledger cimport _ledger
 from vram._pool cimport _pool
 from vram._base._api cimport vram_error
 from vram._base._blocks cimport Block
+from vram._ledger._types cimport Segment
 
 cdef vram_api table
 
@@ -42,6 +43,11 @@ cdef uint64_t ledger_address(void* block) noexcept nogil:
     return <uint64_t>entry.address if entry != NULL else 0
 
 
+cdef void* ledger_of(void* block) noexcept nogil:
+    cdef Block* entry = <Block*>(<Block*>block).note
+    return (<Segment*>entry.segment).ledger if entry != NULL else NULL
+
+
 cdef size_t nbytes(void* block) noexcept nogil:
     return (<Block*>block).requested
 
@@ -53,5 +59,5 @@ cdef vram_api* api() noexcept nogil:
 _pool.fill(&table)
 _ledger.fill(&table)
 table.free, table.attach, table.charge = free_block, attach, charge
-table.record_stream, table.ledger_address = record_stream, ledger_address
+table.record_stream, table.ledger_address, table.ledger_of = record_stream, ledger_address, ledger_of
 table.nbytes = nbytes

@@ -44,6 +44,10 @@ cdef class PoolHandle:
         with nogil:
             _pool.set_budget(<_registry.Pool*>self.pool, ram, spare)
 
+    def pad_blocks(self, size_t largest):
+        """From now on a block of up to that size is followed by 64 bytes that belong to no other."""
+        (<_registry.Pool*>self.pool).largest_padded = largest
+
     def empty_cache(self):
         with nogil:
             api.empty_cache(self.pool)

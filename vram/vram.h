@@ -69,6 +69,11 @@ typedef struct {
   uint64_t private_pool, segment_address, segment_size, address, size;
 } vram_location;
 
+typedef struct {
+  const char* address;
+  size_t nbytes;
+} vram_range;
+
 /* `change` is the entry's size, and negative for a refund. The totals are the ledger's afterwards. */
 typedef void (*vram_listener)(void* ledger, void* address, int64_t change, size_t allocated, size_t reserved);
 
@@ -151,6 +156,11 @@ typedef struct {
   void* (*book_at)(void* ledger, uint64_t address, size_t size, size_t nbytes, vram_error* error);
   /* `record_stream` for an entry that no block has. */
   void (*record_entry_stream)(void* entry, uint64_t stream);
+
+  /* Gives the address ranges in which any pool has its blocks, up to `capacity` of them, and returns their number. */
+  size_t (*list_arenas)(vram_range* ranges, size_t capacity);
+  /* The ledger that has booked a pool's block, or NULL. */
+  void* (*ledger_of)(void* block);
 } vram_api;
 
 #endif

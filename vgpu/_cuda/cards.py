@@ -18,6 +18,9 @@ profile = machine.profile  # read it anew for each decision, so that `vgpu fit` 
 # The ledgers do the refusing, so the pool is larger than they are.
 _room = 1 << 45 if machine.unlimited else machine.gpus * profile.memory + (1 << 30)
 vram = VirtualVRAM(_room, ram=machine.ram, spill_dir=machine.spill_dir)
+# So that a kernel's overrun does not land in the next tensor. Larger blocks are better off filling whole frames, and
+# are padded only once a CUDA extension is loaded.
+vram._handle.pad_blocks(1 << 20)
 ledgers = [Ledger(profile.memory, profile.context, i, unlimited=machine.unlimited) for i in range(machine.gpus)]
 for _index, _ledger in enumerate(ledgers):
     library().vgpu_bind(_index, vram._handle.address)

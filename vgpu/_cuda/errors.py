@@ -4,6 +4,7 @@ import torch
 
 INVALID_VALUE, INVALID_CONFIGURATION, INVALID_CONTEXT, INVALID_HANDLE = 1, 9, 201, 400
 ILLEGAL_STATE, CAPTURE_UNSUPPORTED = 401, 900
+OUT_OF_MEMORY, INVALID_DEVICE, PEER_UNSUPPORTED, PEER_ALREADY_ENABLED, COOPERATIVE_TOO_LARGE = 2, 101, 217, 704, 720
 ASSERT, ALREADY_REGISTERED, NOT_REGISTERED, MISALIGNED = 710, 712, 713, 716
 
 # Those that programs commonly meet, in the words of cudaGetErrorString.
@@ -38,6 +39,7 @@ _TEXTS = {
     715: "an illegal instruction was encountered",
     716: "misaligned address",
     719: "unspecified launch failure",
+    720: "too many blocks in cooperative launch",
     800: "operation not permitted",
     801: "operation not supported",
     802: "system not yet initialized",

@@ -6,7 +6,7 @@ from vgpu import _patching
 from vgpu._backend import adapters as shared_adapters
 from vgpu._backend import autograd, composites, pools, refusals, routes
 from vgpu._backend.adapters import custom_factories, dlpack, torch_compile
-from vgpu._cuda import cards, device_code, distributed, inductor, libraries, races, tools
+from vgpu._cuda import cards, device_code, distributed, inductor, libraries, own_extensions, races, tools
 from vgpu._cuda.adapters import adam, extensions, precision, storage
 from vgpu._cuda.kernels import cudnn_rnn
 from vgpu._cuda.kernels.attention import choice
@@ -40,6 +40,7 @@ def install() -> None:
     torch_compile.install()
     inductor.install()
     extensions.install()
+    own_extensions.install()
     device_code.install()
     libraries.install()
     shared_adapters.install_for_cards()

@@ -25,6 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-race-check", dest="race_check", action="store_false", default=None, help="do not look for races"
     )
+    parser.add_argument(
+        "--no-kernel-check",
+        dest="kernel_check",
+        action="store_false",
+        default=None,
+        help="build CUDA extensions for speed, with no checks and no lockstep",
+    )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     parser.add_argument("-c", dest="code", nargs=argparse.REMAINDER, help="run a line of code, as python -c does")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="a script or any command, with its arguments")
@@ -34,7 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def machine(arguments: argparse.Namespace) -> _machine.Machine:
     try:
         chosen = (arguments.card, arguments.gpus, arguments.memory, arguments.ram, arguments.spill_dir)
-        return _machine.inherited().changed(*chosen, arguments.compile, arguments.flash_attn, arguments.race_check)
+        switches = (arguments.flash_attn, arguments.race_check, arguments.kernel_check)
+        return _machine.inherited().changed(*chosen, arguments.compile, *switches)
     except (ValueError, OSError) as error:
         parser: argparse.ArgumentParser = arguments.parser
         parser.error(str(error))

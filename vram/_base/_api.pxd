@@ -61,6 +61,10 @@ cdef extern from "vram.h" nogil:
     ctypedef struct vram_location:
         uint64_t private_pool, segment_address, segment_size, address, size
 
+    ctypedef struct vram_range:
+        const char* address
+        size_t nbytes
+
     ctypedef struct vram_api:
         void (*retain)(void*) noexcept nogil
         void (*release)(void*) noexcept nogil
@@ -102,3 +106,5 @@ cdef extern from "vram.h" nogil:
         void (*locate)(void*, vram_location*) noexcept nogil
         void* (*book_at)(void*, uint64_t, size_t, size_t, vram_error*) noexcept nogil
         void (*record_entry_stream)(void*, uint64_t) noexcept nogil
+        size_t (*list_arenas)(vram_range*, size_t) noexcept nogil
+        void* (*ledger_of)(void*) noexcept nogil

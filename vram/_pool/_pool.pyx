@@ -85,6 +85,7 @@ cdef inline Block* carve(Pool* pool, size_t nbytes, vram_error* error) noexcept 
     if size == 0:
         block = _blocks.new_record(heap)
     else:
+        size += ALIGNMENT * (size <= pool.largest_padded)
         block = _blocks.best_fit(heap, size)
         if block == NULL:
             block = add_arena(pool, heap, size, error)
@@ -416,6 +417,7 @@ cdef void fill(vram_api* table) noexcept nogil:
     table.allocate, table.allocate_scratch, table.adopt = allocate, allocate_scratch, adopt
     table.check_room, table.reserve = check_room, reserve
     table.address, table.pool_of, table.find_block = address, pool_of, _registry.find_block
+    table.list_arenas = _registry.list_arenas
     table.pin, table.unpin, table.trim = pin, unpin, trim
     table.verify, table.mark_lost = verify, mark_lost
     table.empty_cache, table.stats = empty_cache, read_stats

@@ -5,6 +5,7 @@ from libc.string cimport strdup
 
 from vram._base cimport _blocks, _os
 from vram._pager cimport _arena, _frames, _pager
+from vram._base._api cimport vram_range
 from vram._pager._arena cimport Arena
 from vram._base._blocks cimport Block
 from vram._base._os cimport pthread_mutex_lock as lock, pthread_mutex_unlock as unlock
@@ -81,6 +82,29 @@ cdef void* find_block(const char* start, size_t nbytes) noexcept nogil:
         pool = pool.next
     unlock(&pools_lock)
     return block
+
+
+cdef size_t list_arenas(vram_range* ranges, size_t capacity) noexcept nogil:
+    cdef size_t count = 0
+    cdef Arena* arena
+    lock(&pools_lock)
+    cdef Pool* pool = pools
+    while pool != NULL:
+        lock(&pool.lock)
+        arena = pool.arenas
+        while arena != NULL:
+            if count < capacity:
+                ranges[count] = vram_range(arena.base, arena.frame_count << arena.frame_shift)
+            count, arena = count + 1, arena.next
+        arena = pool.imports
+        while arena != NULL:
+            if count < capacity:
+                ranges[count] = vram_range(arena.first.address, arena.first.size)
+            count, arena = count + 1, arena.next
+        unlock(&pool.lock)
+        pool = pool.next
+    unlock(&pools_lock)
+    return count
 
 
 cdef void before_fork() noexcept nogil:

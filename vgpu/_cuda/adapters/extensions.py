@@ -1,6 +1,7 @@
-"""Keeps CUDA machine code from running: torch's own, and an extension's."""
+"""Keeps CUDA machine code from running: torch's own, and that of an extension which nvcc has built."""
 
 import functools
+import os
 import re
 from collections.abc import Callable
 from importlib.machinery import ExtensionFileLoader
@@ -15,7 +16,7 @@ from vgpu._cuda.driver import mentions
 from vgpu._cuda.ops import built_in
 from vram._driver import _libcuda
 
-_NO_DEVICE_CODE = "CUDA machine code cannot run"
+BUILT_HERE = "built-under-vgpu-and-runs-only-there-"  # begins the name of the runtime that our own builds link to
 
 _seen: set[tuple[str, str]] = set()
 _undefined: set[str] = set()  # ops that have a kernel, and whose schema a library's Python code will give later
@@ -40,11 +41,17 @@ def _replace_new_kernels() -> None:
     routes.register(native, "CUDA")
 
 
-def _load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    loaded = original(*args, **kwargs)
-    _libcuda.hook_new_libraries()
+def _note_loaded(library: str) -> None:
+    """The kernels of an extension that was built under vgpu can run."""
+    if os.path.isfile(library) and mentions(library, BUILT_HERE.encode()):
+        _seen.update(entry for entry in built_in.registered() if entry[0] not in _undefined)
     _replace_new_kernels()
-    return loaded
+
+
+def _load_library(original: Callable[..., None], ops: object, path: str) -> None:
+    original(ops, path)
+    _libcuda.hook_new_libraries()
+    _note_loaded(os.fspath(path))
 
 
 def _explaining(module: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,7 +62,10 @@ def _explaining(module: str, function: Callable[..., Any]) -> Callable[..., Any]
         except RuntimeError as error:
             if not re.search("(CUDA|NVIDIA) driver", str(error)):
                 raise
-        unsupported.refusal(f"CUDA extensions: {module}.{function.__name__} needs a real card")()
+        unsupported.refusal(
+            f"prebuilt CUDA extensions: {module}.{function.__name__} needs a real card. Build it from its source with "
+            "`vgpu run pip install --no-build-isolation --no-cache-dir`"
+        )()
 
     return call
 
@@ -64,7 +74,7 @@ def _exec_module(original: Callable[..., None], loader: ExtensionFileLoader, mod
     """A compiled module may register kernels as it is imported, or ask the driver from its own functions."""
     original(loader, module)
     if mentions(loader.path, b"libtorch"):
-        _replace_new_kernels()
+        _note_loaded(loader.path)
     for name, value in list(vars(module).items()) if mentions(loader.path, b"libc10_cuda") else []:
         if isinstance(value, BuiltinFunctionType):
             _patching.replace(module, name, _explaining(module.__name__, value), "its error would not name it")
@@ -77,21 +87,9 @@ def _define(original: Callable[..., str], library: torch.library.Library, *args:
     return name
 
 
-def _build(original: Callable[..., Any], name: str, sources: Any, *args: Any, **kwargs: Any) -> Any:
-    from torch.utils.cpp_extension import _is_cuda_file
-
-    if any(map(_is_cuda_file, [sources] if isinstance(sources, str) else sources)):
-        unsupported.refusal(f"CUDA extensions such as {name!r}: their device code cannot run without a card")()
-    return _load(original, name, sources, *args, **kwargs)
-
-
 def install() -> None:
     _seen.update(built_in.kernels)
     why = "an extension's CUDA kernels give way to its CPU ones"
     _patching.wrap(ExtensionFileLoader, "exec_module", _exec_module, why)
     _patching.wrap(torch.library.Library, "define", _define, why)
-    _patching.wrap(type(torch.ops), "load_library", _load, why)
-    _patching.replace(torch.cuda, "_compile_kernel", unsupported.refusal("compiling CUDA source code"), _NO_DEVICE_CODE)
-    _patching.on_import(
-        "torch.utils.cpp_extension", lambda module: _patching.wrap(module, "_jit_compile", _build, _NO_DEVICE_CODE)
-    )
+    _patching.wrap(type(torch.ops), "load_library", _load_library, why)

@@ -1,6 +1,7 @@
 """What any kernel that reaches memory by address needs: its bytes in RAM, a report to the observers, and `fit`."""
 
 import ctypes
+import enum
 import time
 from collections.abc import Iterable, Sequence
 from types import TracebackType
@@ -12,12 +13,22 @@ from vgpu._cuda.graphs import capture
 from vgpu.bridge._library import library
 
 _Range = ctypes.c_size_t * 2  # an address and a length, as in the bridge's core/region.h
-_Touched = ctypes.c_size_t * 3  # those, and whether there may be gaps
+_Touched = ctypes.c_size_t * 3  # those, and a Coverage
 _NO_LIMIT = 2**64 - 1
+
+host_read_placeholders = False
 
 
 class UnmaterializedError(Exception):
     """Under `fit`, a kernel has reached for a tensor that is too large to have bytes."""
+
+
+class Coverage(enum.IntEnum):
+    """How many of a range's bytes a kernel is known to touch, as in the bridge's core/region.h."""
+
+    ALL = 0
+    ENDS = 1
+    SOME = 2
 
 
 class Buffer:
@@ -28,12 +39,11 @@ class Buffer:
         self.is_in_pool = nbytes > 0 and (storage is None or storage.is_cuda)
         self.read = self.written = range(0)  # the addresses from the first to the last that the kernel has touched
         self.bytes_read = self.bytes_written = 0  # with repeats
-        self.is_strided = False  # the argument that it came from has gaps
+        self.coverage = Coverage.ALL  # the most that may be claimed for those
 
-    def touched(self, *, writes: bool) -> tuple[range, bool]:
-        """With whether some of those addresses may have been left out."""
+    def touched(self, *, writes: bool) -> tuple[range, Coverage]:
         addresses, nbytes = (self.written, self.bytes_written) if writes else (self.read, self.bytes_read)
-        return addresses, self.is_strided or nbytes < len(addresses)
+        return addresses, max(self.coverage, Coverage.ENDS if nbytes < len(addresses) else Coverage.ALL)
 
 
 def is_dry_run() -> bool:
@@ -48,10 +58,16 @@ def has_placeholders(tensor: torch.Tensor) -> bool:
     return bool(library().vgpu_has_placeholders(tensor._cdata))
 
 
-def _report(name: str, device: int, stream: int, began: int, *reads_and_writes: Iterable[tuple[range, bool]]) -> None:
+def note_read_by_host(tensor: torch.Tensor) -> None:
+    """Under `fit`, native code is about to read a tensor, and may size its next ones by what it finds."""
+    global host_read_placeholders
+    host_read_placeholders |= has_placeholders(tensor) or tensor.untyped_storage().nbytes() > library().vgpu_largest_computed()
+
+
+def _report(name: str, device: int, stream: int, began: int, *reads_and_writes: Iterable[tuple[range, int]]) -> None:
     arguments: list[Any] = []
     for ranges in reads_and_writes:
-        entries = [_Touched(each.start, len(each), has_gaps) for each, has_gaps in ranges if each]
+        entries = [_Touched(each.start, len(each), coverage) for each, coverage in ranges if each]
         arguments += [(_Touched * len(entries))(*entries), len(entries)]
     library().vgpu_report_launch(name.encode(), device, stream, *arguments, began)
 
@@ -67,7 +83,9 @@ def mark_skipped(tensors: Iterable[torch.Tensor], *, fill: bool) -> None:
         library().vgpu_mark_skipped(tensor._cdata, fill)
 
 
-def skip(name: str, reads: Sequence[torch.Tensor], writes: Sequence[torch.Tensor]) -> None:
+def skip(
+    name: str, reads: Sequence[torch.Tensor], writes: Sequence[torch.Tensor], coverage: Coverage = Coverage.ALL
+) -> None:
     """In place of a launch on the current stream, under `fit`. A tensor that is in both lists keeps its values."""
     if (graph := capture.current()) is not None:
         mark_skipped(writes, fill=False)
@@ -76,7 +94,8 @@ def skip(name: str, reads: Sequence[torch.Tensor], writes: Sequence[torch.Tensor
         mark_skipped([tensor], fill=not any(tensor is read for read in reads))
     device = torch.cuda.current_device()
     stream = torch._C._cuda_getCurrentRawStream(device)
-    _report(name, device, stream, 0, *([(_addresses(each), False) for each in tensors] for tensors in (reads, writes)))
+    ranges = ([(_addresses(each), coverage) for each in tensors] for tensors in (reads, writes))
+    _report(name, device, stream, 0, *ranges)
 
 
 class Launch:
@@ -90,7 +109,7 @@ class Launch:
     def add(self, name: str, tensor: torch.Tensor) -> Buffer:
         addresses = _addresses(tensor)
         self.buffers.append(Buffer(name, addresses.start, len(addresses), tensor.untyped_storage()))
-        self.buffers[-1].is_strided = not tensor.is_contiguous()
+        self.buffers[-1].coverage = Coverage.ALL if tensor.is_contiguous() else Coverage.ENDS
         return self.buffers[-1]
 
     def find(self, address: int) -> Buffer | None:
@@ -111,13 +130,13 @@ class Launch:
         if known:
             start, end = min(start, known.start), max(end, known.stop)
         elif buffer.is_in_pool and not buffer.written:
-            self._pin(buffer, writes)
+            self.pin(buffer, writes)
         if writes:
             buffer.written, buffer.bytes_written = range(start, end), buffer.bytes_written + nbytes
         else:
             buffer.read, buffer.bytes_read = range(start, end), buffer.bytes_read + nbytes
 
-    def _pin(self, buffer: Buffer, is_writable: bool) -> None:
+    def pin(self, buffer: Buffer, is_writable: bool) -> None:
         if is_unmaterialized(buffer):
             raise UnmaterializedError(buffer.name)
         storage, pin = None if buffer.storage is None else buffer.storage._cdata, ctypes.c_void_p()

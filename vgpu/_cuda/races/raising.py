@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from functools import partial
 from types import FrameType
 
@@ -18,13 +19,19 @@ _raised_on_threads: list[BaseException] = []
 _MOST_KEPT = 16  # each holds its frames, and so their tensors
 
 
-def _raise(errors: list[BaseException], frame: FrameType, traced_opcodes: bool, *_: object) -> None:
+def _raise(
+    errors: list[BaseException], is_due: Callable[[], bool], frame: FrameType, traced_opcodes: bool, *_: object
+) -> None:
     __tracebackhide__ = True  # from pytest's report
     frame.f_trace_opcodes = traced_opcodes
+    if not is_due():
+        frame.f_trace = None
+        return
     raise errors.pop()  # so that this frame, which the traceback holds, does not hold the error
 
 
-def raise_in_caller(error: BaseException) -> None:
+def raise_in_caller(error: BaseException, is_due: Callable[[], bool] = lambda: True) -> None:
+    """`is_due` is asked once the call has returned, and can withdraw the error."""
     frame = sys._getframe()
     while frame.f_back is not None and places.is_under_program(frame):
         frame = frame.f_back
@@ -32,7 +39,7 @@ def raise_in_caller(error: BaseException) -> None:
         return  # an earlier race of the same call
     if threading.current_thread() is not threading.main_thread():
         _raised_on_threads[:] = [*_raised_on_threads[-_MOST_KEPT:], error]
-    trace = partial(_raise, [error.with_traceback(None)], frame, frame.f_trace_opcodes)
+    trace = partial(_raise, [error.with_traceback(None)], is_due, frame, frame.f_trace_opcodes)
     # Python stops tracing when a trace function raises. A debugger or coverage tool gets its own back.
     weakref.finalize(trace, sys.settrace, sys.gettrace()).atexit = False
     frame.f_trace, frame.f_trace_opcodes = trace, True

@@ -262,6 +262,12 @@ EXPORT bool vgpu_is_private(const c10::StorageImpl* storage) { return is_private
 
 EXPORT void vgpu_find_allocation(const char* address, Range* found) { *found = find_allocation(address); }
 
+EXPORT void vgpu_find_pinned(const char* address, Range* found) { *found = find_pinned(address); }
+
+EXPORT int vgpu_card_holding(const char* address) { return card_holding(address); }
+
+EXPORT const ExtensionServices* vgpu_extension_services() { return &extension_services(); }
+
 EXPORT const char* vgpu_pin(const c10::StorageImpl* storage, const Range* range, bool is_writable, Pin** pin) {
   return caught([&] { *pin = pin_range(storage, *range, is_writable); });
 }

@@ -1,6 +1,13 @@
 #include "card/device_code.h"
 
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include "core/plan.h"
 #include "memory/allocator.h"
+#include "memory/host_allocator.h"
+#include "memory/ledger.h"
+#include "memory/private_pools.h"
 
 namespace vgpu {
 
@@ -9,6 +16,13 @@ Range find_allocation(const char* address) {
   if (!block) return {};
   const Range whole{vram.address(block), vram.nbytes(block)};
   return address < whole.address + whole.nbytes ? whole : Range{};
+}
+
+c10::DeviceIndex card_holding(const char* address) {
+  if (const auto pool = find_part(address, 1).private_pool) return pool->index;
+  void* block = vram.find_block(address, 1);
+  void* ledger = block ? vram.ledger_of(block) : nullptr;
+  return ledger ? std::ranges::find(ledgers, ledger) - ledgers : -1;
 }
 
 Pin* pin_range(const c10::StorageImpl* storage, Range range, bool is_writable) {
@@ -35,12 +49,24 @@ void report_finished(const char* name, c10::DeviceIndex device, c10::StreamId st
   if (!reports_launches()) return;
   const auto regions = [](c10::ArrayRef<Touched> ranges) {
     Regions all;
-    for (const Touched& each : ranges)
-      all.emplace_back(each.range).coverage = each.has_gaps ? Coverage::ends : Coverage::all;
+    for (const Touched& each : ranges) all.emplace_back(each.range).coverage = Coverage(each.coverage);
     return all;
   };
   Launch launch{intern(name), nullptr, {}, device, stream, regions(reads), regions(writes), nullptr, began};
   report_launch(launch, [] {});
+}
+
+const ExtensionServices& extension_services() {
+  [[maybe_unused]] static auto& ops = (new torch::Library(torch::Library::FRAGMENT, "_vgpu", {}, __FILE__, __LINE__))
+                                          ->def("cuda_runtime_call(str function, int[] arguments) -> int");
+  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("_vgpu::cuda_runtime_call", "");
+  constexpr auto call = [](const char* function, const int64_t* arguments, size_t count) {
+    torch::jit::Stack stack{function, c10::IntArrayRef(arguments, count)};
+    op.redispatchBoxed(kPythonKernelKeys, &stack);
+    return stack.back().toInt();
+  };
+  static const ExtensionServices services{call, vram.list_arenas, find_pinned};
+  return services;
 }
 
 }  // namespace vgpu

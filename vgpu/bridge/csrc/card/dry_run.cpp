@@ -4,6 +4,7 @@
 #include <ATen/EmptyTensor.h>
 
 #include <unordered_map>
+#include <unordered_set>
 
 #include "card/layouts.h"
 #include "card/rules.h"
@@ -25,6 +26,8 @@ constexpr size_t kMostZeroedBytes = size_t{1} << 30, kMostFilledHostBytes = 16 <
 
 // Weak references keep these storages' addresses from being given to other storages.
 auto& placeholder_storages = *new std::unordered_map<const void*, c10::weak_intrusive_ptr<c10::StorageImpl>>;
+// The same by address, since a CUDA extension's kernel has only pointers. A block's entry goes when it is freed.
+auto& placeholder_blocks = *new std::unordered_set<const void*>;
 
 bool has_bytes(const at::Tensor& tensor) { return tensor.is_cuda() && tensor.has_storage(); }
 
@@ -37,6 +40,8 @@ void note_placeholders(const at::Tensor& tensor) {
     next_sweep = 2 * placeholder_storages.size() + 1024;
   }
   placeholder_storages.try_emplace(tensor.storage().unsafeGetStorageImpl(), tensor.storage().getWeakStorageImpl());
+  const c10::DataPtr& data = tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+  if (data.get() && !part_of(data)) placeholder_blocks.insert(data.get());
 }
 
 template <typename Test>
@@ -208,6 +213,10 @@ struct DryRun final : Observer {
     dry_run(op, plan, stack, compute);
     return true;
   }
+  void on_free(const void* address) override {
+    std::lock_guard lock(tables_mutex);
+    placeholder_blocks.erase(address);
+  }
 };
 
 }  // namespace
@@ -227,7 +236,8 @@ void make_empty_results(const c10::OperatorHandle& op, const Plan& plan, const O
 bool has_placeholders(const at::Tensor& tensor) {
   if (!has_bytes(tensor)) return false;
   std::lock_guard lock(tables_mutex);
-  return placeholder_storages.contains(tensor.storage().unsafeGetStorageImpl());
+  return placeholder_storages.contains(tensor.storage().unsafeGetStorageImpl()) ||
+         placeholder_blocks.contains(tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get());
 }
 
 void mark_skipped(const at::Tensor& tensor, bool fill) {
@@ -240,6 +250,8 @@ void set_dry_run_limit(size_t largest_computed_bytes) {
   static auto& observer = *new DryRun;
   largest_computed = largest_computed_bytes;
   set_observing(observer, largest_computed != SIZE_MAX);
+  std::lock_guard lock(tables_mutex);
+  if (largest_computed == SIZE_MAX) placeholder_blocks.clear();  // it would not hear of their end
 }
 
 }  // namespace vgpu

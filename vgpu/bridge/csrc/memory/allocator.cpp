@@ -152,7 +152,13 @@ c10::DataPtr allocate_in(void* pool, c10::DeviceIndex index, size_t nbytes) {
   void* block = vram.allocate(pool, nbytes, &error);
   if (entry) block ? vram.attach(block, entry) : vram.refund(entry);
   if (!block) raise(error);
-  return own_block(block, index);
+  c10::DataPtr data = own_block(block, index);
+  if (C10_UNLIKELY(largest_computed != SIZE_MAX) && nbytes && nbytes <= largest_computed) {
+    // A skipped kernel of the program's own may leave this unwritten. Zeros are finite, and valid indices.
+    const Pin pin(block, 0, nbytes, VRAM_WRITE);
+    std::memset(data.get(), 0, nbytes);
+  }
+  return data;
 }
 
 void record_stream(const c10::DataPtr& data, c10::Stream stream) {

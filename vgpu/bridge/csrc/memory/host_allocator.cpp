@@ -156,13 +156,13 @@ void set_pinned(const void* address, size_t nbytes) {
   for (Observer* observer : observers()) observer->on_free_pinned({earlier.key(), earlier.mapped()});
 }
 
-bool is_pinned(const void* address) {
+Range find_pinned(const void* address) {
   const auto* byte = static_cast<const char*>(address);
   std::lock_guard lock(tables_mutex);
   auto range = pinned_ranges.upper_bound(byte);
-  if (range == pinned_ranges.begin()) return false;
+  if (range == pinned_ranges.begin()) return {};
   --range;
-  return byte < range->first + range->second;
+  return byte < range->first + range->second ? Range{range->first, range->second} : Range{};
 }
 
 }  // namespace vgpu
