@@ -282,13 +282,6 @@ def test_what_cannot_work_is_named(call, name):
         call()
 
 
-def test_a_cuda_extension_is_named(tmp_path):
-    from torch.utils.cpp_extension import load_inline
-
-    with pytest.raises(NotImplementedError, match="CUDA extensions"):
-        load_inline("mine", "", cuda_sources="__global__ void f() {}", build_directory=str(tmp_path))
-
-
 def test_no_kernel_of_torchs_cuda_build_is_left():
     left = [
         op

@@ -69,7 +69,8 @@ def _load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not str(error).startswith(BUILT_HERE):
             raise
         failure = error
-    from vgpu._cuda.extensions import api, toolkit
+    from vgpu._cuda.extensions import toolkit
+    from vgpu._cuda.extensions.runtime import api
 
     if toolkit.runtime_name() not in str(failure):
         raise type(failure)("This CUDA extension was built under another version of vgpu. Build or install it again.")

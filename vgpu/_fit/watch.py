@@ -19,13 +19,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from vgpu import _patching
 from vgpu._backend import autograd
 from vgpu._cuda import cards, races
+from vgpu._cuda.device_code import launch
 from vgpu._fit import compiling, dry_run, estimates, labels, modules, notes, offload, other_cards, ranks, weights
 from vgpu._fit.job import Job, current
 from vgpu._fit.pace import history, left_out, shortcuts, stopping
 from vgpu._fit.pace.clock import Clock
 from vgpu._fit.pace.settling import Usage
 from vgpu._fit.pace.steps import Steps
-from vgpu._report.report import Report, cut_short
+from vgpu._report.report import Report, cut_short, partial
 from vgpu.bridge._library import library
 
 _STOP = signal.SIGRTMIN + 7
@@ -150,11 +151,13 @@ class _Watch:
         ]
         if reason := f"it was stopped while {doubt}" if doubt else next(iter(left_out.doubts), None):
             reports = [cut_short(report, reason) for report in reports]
+        elif reason := launch.doubt():
+            reports = [partial(report, reason) for report in reports]
         if self.job.progress:
             print("\r\033[K", end="", file=sys.stderr)
-        partial = self.job.reports / f".{os.getpid()}"
-        partial.write_bytes(pickle.dumps(reports))
-        partial.replace(self.job.reports / str(os.getpid()))
+        unfinished = self.job.reports / f".{os.getpid()}"
+        unfinished.write_bytes(pickle.dumps(reports))
+        unfinished.replace(self.job.reports / str(os.getpid()))
 
     def look_on(self) -> None:
         while not self.has_reported:

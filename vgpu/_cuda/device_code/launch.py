@@ -16,7 +16,7 @@ _Range = ctypes.c_size_t * 2  # an address and a length, as in the bridge's core
 _Touched = ctypes.c_size_t * 3  # those, and a Coverage
 _NO_LIMIT = 2**64 - 1
 
-host_read_placeholders = False
+_host_read_placeholders = False
 
 
 class UnmaterializedError(Exception):
@@ -59,9 +59,16 @@ def has_placeholders(tensor: torch.Tensor) -> bool:
 
 
 def note_read_by_host(tensor: torch.Tensor) -> None:
-    """Under `fit`, native code is about to read a tensor, and may size its next ones by what it finds."""
-    global host_read_placeholders
-    host_read_placeholders |= has_placeholders(tensor) or tensor.untyped_storage().nbytes() > library().vgpu_largest_computed()
+    """Under `fit`, native code is about to read a tensor."""
+    global _host_read_placeholders
+    is_skipped = tensor.untyped_storage().nbytes() > library().vgpu_largest_computed()
+    _host_read_placeholders |= is_skipped or has_placeholders(tensor)
+
+
+def doubt() -> str | None:
+    """Why `fit` can give no verdict, as a clause."""
+    clause = "a CUDA extension read the result of skipped work, and may size its tensors by it (--compute tells)"
+    return clause if _host_read_placeholders else None
 
 
 def _report(name: str, device: int, stream: int, began: int, *reads_and_writes: Iterable[tuple[range, int]]) -> None:

@@ -1,4 +1,1 @@
-"""Builds and runs a program's own CUDA C++ on the host. Only a program that builds or loads some imports this.
-
-`nvcc` and what it imports run as a compiler, and never import torch.
-"""
+"""Builds and runs a program's own CUDA C++ on the host. Only a program that builds or loads some imports this."""

@@ -5,14 +5,17 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from vgpu._cuda.extensions import refusals, toolkit
+from vgpu._cuda.extensions import toolkit
+from vgpu._cuda.extensions.compiler import refusals
 from vgpu._unsupported import Unsupported
 
 _STRIPPING = ("-s", "-Wl,-s", "-Wl,--strip-all", "-Wl,--strip-debug")  # an error names its line from what these remove
 
 
 def _without_real_toolkit(folders: Iterable[str] | None) -> list[str]:
-    return [each for each in folders or () if each in toolkit.include_folders() or not Path(each, "cuda_runtime.h").exists()]
+    return [
+        each for each in folders or () if each in toolkit.include_folders() or not Path(each, "cuda_runtime.h").exists()
+    ]
 
 
 def steer_jit(arguments: dict[str, Any]) -> None:

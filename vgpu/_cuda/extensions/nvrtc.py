@@ -13,7 +13,9 @@ from torch.utils import cpp_extension
 
 from vgpu._backend import tracing
 from vgpu._cuda import cards
-from vgpu._cuda.extensions import api, launching, native, nvcc, properties, refusals, toolkit
+from vgpu._cuda.extensions import toolkit
+from vgpu._cuda.extensions.compiler import nvcc, refusals
+from vgpu._cuda.extensions.runtime import api, launching, native, properties
 from vgpu._unsupported import Unsupported
 from vgpu.bridge._build import cache_folder
 
@@ -39,12 +41,14 @@ class CompiledKernel:
     def _pack(self, values: list[Any]) -> bytes:
         parameters, packed = self._kernel.named_parameters(), bytearray(self._kernel.argument_bytes)
         if len(values) < len(parameters):
-            raise TypeError(f"{self._kernel.name.decode()} takes {len(parameters)} arguments, and was given {len(values)}")
+            raise TypeError(
+                f"{self._kernel.name.decode()} takes {len(parameters)} arguments, and was given {len(values)}"
+            )
         for (name, parameter), value in zip(parameters, values, strict=False):
             given = bytes(value)
             if len(given) < parameter.nbytes or (isinstance(value, ctypes.c_double) and parameter.nbytes != len(given)):
                 kind = "float as a double" if isinstance(value, ctypes.c_double) else "int in 4 bytes"
-                text = f"`{name}` has {parameter.nbytes} bytes, and torch passes a Python {kind}. So its value is wrong on a card."
+                text = f"`{name}` has {parameter.nbytes} bytes and gets a wrong value: torch passes a Python {kind}"
                 warnings.warn(text, RuntimeWarning, stacklevel=3)
             size = parameter.nbytes
             packed[parameter.offset : parameter.offset + size] = given[:size].ljust(size, b"\0")

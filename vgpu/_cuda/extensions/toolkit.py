@@ -33,7 +33,9 @@ _ALIASES = {
         cub/config.cuh cub/thread/thread_operators.cuh cub/util_type.cuh cub/version.cuh cub/warp/warp_reduce.cuh
         cub/warp/warp_scan.cuh
     """,
-    "vgpu/cub_device.h": "cub/cub.cuh cub/device/device_radix_sort.cuh cub/device/device_reduce.cuh cub/device/device_scan.cuh",
+    "vgpu/cub_device.h": """
+        cub/cub.cuh cub/device/device_radix_sort.cuh cub/device/device_reduce.cuh cub/device/device_scan.cuh
+    """,
     "vgpu/library_types.h": """
         cublas.h cublasLt.h cublas_v2.h curand.h curand_kernel.h cusolverDn.h cusolver_common.h cusparse.h mma.h
     """,
@@ -87,7 +89,9 @@ def folder() -> Path:
                 if not made.exists():
                     _make(made)
     except OSError as error:
-        raise BridgeError(f"vgpu cannot build in {made.parent}: {error}. Set VGPU_CACHE_DIR to a writable folder.") from error
+        raise BridgeError(
+            f"vgpu cannot build in {made.parent}: {error}. Set VGPU_CACHE_DIR to a writable folder."
+        ) from error
     return made
 
 
@@ -120,7 +124,10 @@ def _make(made: Path) -> None:
         flags = ["-std=c++20", "-fPIC", *(f"-I{each}" for each in include_folders(work)), f"-isystem{torch}/include"]
         units = {"runtime": ["-O2", "-fvisibility=hidden", "-fno-strict-aliasing"], "torch_cuda": []}
         objects = [work / f"{unit}.o" for unit in units]
-        commands = [[*flags, *own, "-c", _HERE / "csrc" / f"{unit}.cpp", "-o", work / f"{unit}.o"] for unit, own in units.items()]
+        commands = [
+            [*flags, *own, "-c", _HERE / "csrc" / f"{unit}.cpp", "-o", work / f"{unit}.o"]
+            for unit, own in units.items()
+        ]
         with ThreadPoolExecutor() as threads:
             list(threads.map(lambda command: run_compiler(*command), commands))
         linking = ["-shared", "-pthread", "-Wl,-Bsymbolic", f"-Wl,-soname,{runtime_name()}", f"-L{torch}/lib"]

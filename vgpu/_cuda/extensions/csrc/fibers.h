@@ -18,7 +18,8 @@ class Mapping {
  public:
   explicit Mapping(size_t nbytes) : nbytes_(nbytes) {
     void* bytes = mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (bytes == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "no memory for a kernel's threads");
+    if (bytes == MAP_FAILED)
+      throw std::system_error(errno, std::generic_category(), "no memory for a kernel's threads");
     madvise(bytes, nbytes, MADV_NOHUGEPAGE);
     bytes_ = static_cast<char*>(bytes);
   }

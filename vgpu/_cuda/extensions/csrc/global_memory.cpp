@@ -17,7 +17,9 @@ struct Mark {
 };
 constexpr Stamp kLatestTime = (1 << 18) - 1;
 
-unsigned bytes_in_word(size_t offset, size_t nbytes) { return ((1 << std::min<size_t>(nbytes, 4)) - 1) << offset % 4 & 15; }
+unsigned bytes_in_word(size_t offset, size_t nbytes) {
+  return ((1 << std::min<size_t>(nbytes, 4)) - 1) << offset % 4 & 15;
+}
 
 std::mutex spare_mutex;
 std::vector<std::unique_ptr<Journal::Chunk>> spare_chunks;  // the first touch of fresh memory is slow
@@ -26,7 +28,8 @@ std::vector<std::unique_ptr<Journal::Chunk>> spare_chunks;  // the first touch o
 
 std::vector<Range> arenas() {
   std::vector<Range> ranges(64);
-  for (size_t count; (count = bridge->list_arenas(ranges.data(), ranges.size())) != ranges.size();) ranges.resize(count);
+  for (size_t count; (count = bridge->list_arenas(ranges.data(), ranges.size())) != ranges.size();)
+    ranges.resize(count);
   return ranges;
 }
 
@@ -51,7 +54,8 @@ bool Journal::is_in_pool(const char* address, size_t nbytes) const {
 }
 
 Journal::Area* Journal::find(const char* address, size_t nbytes) {
-  const auto after = std::ranges::upper_bound(operands_, address, {}, [](const Area& area) { return area.range.address; });
+  const auto after =
+      std::ranges::upper_bound(operands_, address, {}, [](const Area& area) { return area.range.address; });
   if (after != operands_.begin() && after[-1].range.holds(address, nbytes)) return &after[-1];
   if (is_in_pool(address, nbytes)) return nullptr;
   std::lock_guard lock(launch_.mutex);
@@ -76,7 +80,8 @@ Journal::Chunk* Journal::open_chunk(Area& area, size_t number) {
   Chunk* chunk = spare_chunks.back().release();
   spare_chunks.pop_back();
   spares.unlock();
-  const Range range{area.range.address + number * kChunkBytes, std::min(kChunkBytes, area.range.nbytes - number * kChunkBytes)};
+  const Range range{area.range.address + number * kChunkBytes,
+                    std::min(kChunkBytes, area.range.nbytes - number * kChunkBytes)};
   std::memcpy(chunk->old_bytes, range.address, range.nbytes);
   std::memset(chunk->stores, 0, (range.nbytes + 3) / 4 * sizeof(Mark));
   opened_.push_back({range, chunk});
@@ -141,7 +146,8 @@ GlobalMemory::Use* GlobalMemory::find(const Access& access) {
                                        access.name(), area->operand->name, area->operand->foreign_card - 1));
   }
   const Range range = area->range;
-  return &uses_.try_emplace(area, Use{range, area, range.end(), range.address, range.end(), range.address}).first->second;
+  return &uses_.try_emplace(area, Use{range, area, range.end(), range.address, range.end(), range.address})
+              .first->second;
 }
 
 void GlobalMemory::report_stray(const Access& access) {
@@ -163,14 +169,16 @@ void GlobalMemory::report_stray(const Access& access) {
                            "%s out of bounds: the address %p is %s", access.name(), access.address, what);
     return is_load ? scheduler_.warn(found) : scheduler_.fail(found);
   }
-  const Finding found = scheduler_.finding(
-      is_load ? Finding::kDoubt : Finding::kFault, access.place, "%s out of bounds: %zu bytes at byte %td of %s, which has %zu",
-      access.name(), access.nbytes, access.address - nearest->range.address, nearest->name, nearest->range.nbytes);
+  const Finding found =
+      scheduler_.finding(is_load ? Finding::kDoubt : Finding::kFault, access.place,
+                         "%s out of bounds: %zu bytes at byte %td of %s, which has %zu", access.name(), access.nbytes,
+                         access.address - nearest->range.address, nearest->name, nearest->range.nbytes);
   is_load ? scheduler_.warn(found) : scheduler_.fail(found);
 }
 
 inline void GlobalMemory::note_store(const Access& access, Journal::Area& area) {
-  if (!area.is_writable) scheduler_.fail(scheduler_.finding(Finding::kIllegalAddress, access.place, "store to a constant"));
+  if (!area.is_writable)
+    scheduler_.fail(scheduler_.finding(Finding::kIllegalAddress, access.place, "store to a constant"));
   const Stamp time = (scheduler_.order.now - scheduler_.order.block_start) / kTick;
   const size_t start = access.address - area.range.address, end = start + access.nbytes;
   for (size_t offset = start; offset < end; offset = offset / 4 * 4 + 4) {
@@ -179,7 +187,8 @@ inline void GlobalMemory::note_store(const Access& access, Journal::Area& area) 
     const bool is_plain = !access.manner && time <= kLatestTime;
     const Mark mark{is_plain ? bytes_in_word(offset, end - offset) : 0, unsigned(scheduler_.thread()), time,
                     uint32_t(scheduler_.block())};
-    __atomic_store_n(&chunk->stores[offset % Journal::kChunkBytes / 4], std::bit_cast<uint64_t>(mark), __ATOMIC_RELAXED);
+    __atomic_store_n(&chunk->stores[offset % Journal::kChunkBytes / 4], std::bit_cast<uint64_t>(mark),
+                     __ATOMIC_RELAXED);
   }
 }
 
@@ -189,13 +198,14 @@ void GlobalMemory::check_last_store(const Access& access, const Journal::Area& a
   const bool is_own_block = mark.block == uint32_t(scheduler_.block());
   if (is_own_block && order.precedes(order.block_start + mark.time * kTick + mark.thread, scheduler_.thread())) return;
   if (scheduler_.launch().has_fence) return;
-  if (is_own_block) scheduler_.require_lockstep();
-  if (scheduler_.has_warned(access.place, Finding::kRace)) return;
-  Finding found = scheduler_.finding(
-      Finding::kRace, access.place, "race in global memory: a load of byte %td of %s, with no barrier after another %s's store",
-      access.address - area.range.address, area.operand ? area.operand->name : "a variable", is_own_block ? "thread" : "block");
+  if (scheduler_.has_warned(access.place, Finding::kRace) && (is_in_lockstep || !is_own_block)) return;
+  Finding found =
+      scheduler_.finding(Finding::kRace, access.place,
+                         "race in global memory: a load of byte %td of %s, with no barrier after another %s's store",
+                         access.address - area.range.address, area.operand ? area.operand->name : "a variable",
+                         is_own_block ? "thread" : "block");
   found.other_thread = is_own_block ? int(mark.thread) : -1;
-  scheduler_.warn(found);
+  is_own_block ? scheduler_.report_race(found, false) : scheduler_.warn(found);
 }
 
 }  // namespace vgpu

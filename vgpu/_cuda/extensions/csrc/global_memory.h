@@ -80,7 +80,7 @@ class GlobalMemory {
   Journal* journal_;
   std::map<const Journal::Area*, Use> uses_;
   Use nothing_{};
-  Use* by_place_[256];               // a place in the code mostly keeps to one allocation
+  Use* by_place_[256];  // a place in the code mostly keeps to one allocation
 };
 
 }  // namespace vgpu

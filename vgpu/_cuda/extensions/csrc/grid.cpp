@@ -73,7 +73,7 @@ bool add_helper(Run& run, uint32_t most) try {
 }
 
 // Returns false if the launch has been undone, to start again.
-bool attempt(Job& job, bool is_restart) {
+bool attempt(Job& job, bool is_restart, std::vector<Finding>& first_races) {
   Run run(job, is_restart);
   work(run);
   for (std::unique_lock lock(run.mutex); !run.helpers.empty(); lock.lock()) {
@@ -82,7 +82,16 @@ bool attempt(Job& job, bool is_restart) {
     lock.unlock(), helper.join();
   }
   if (run.failure) std::rethrow_exception(run.failure);
-  if (run.must_restart) return run.journal.undo(), false;
+  const auto is_race = [](const Finding& each) { return each.kind == Finding::kRace; };
+  if (run.must_restart) {
+    std::ranges::copy_if(run.findings, std::back_inserter(first_races), is_race);
+    run.journal.undo();
+    return false;
+  }
+  // Lockstep words a race better, but hides one in global memory: all the lanes' loads then come before their stores.
+  if (std::ranges::none_of(run.findings, is_race)) {
+    for (const Finding& race : first_races) run.note(race);
+  }
   for (const auto& [block, text] : run.printed) std::fwrite(text.data(), 1, text.size(), stdout);
   if (!run.printed.empty()) std::fflush(stdout);
   std::ranges::stable_partition(run.findings, &Finding::is_warning);
@@ -122,7 +131,8 @@ bool add_worker(Launch& launch) {
 
 // Returns null, or the text of the host's own failure.
 EXPORT const char* vgpu_run(Job* job) noexcept try {
-  if (!attempt(*job, false)) attempt(*job, true);
+  std::vector<Finding> first_races;
+  if (!attempt(*job, false, first_races)) attempt(*job, true, first_races);
   return nullptr;
 } catch (const std::exception& error) {
   static thread_local std::string message;

@@ -13,7 +13,7 @@ namespace {
   if (access.manner == kVolatile && !access.is_store) scheduler.spin();
   if (access.is_store && access.manner != kAtomic) scheduler.note_store();
   if (worker.shared.holds(access.address)) return worker.shared.check(access);
-  if (access.manner == kVolatile) scheduler.require_lockstep();  // lanes may be exchanging values without a barrier
+  if (access.manner == kVolatile) scheduler.try_lockstep();  // lanes may be exchanging values without a barrier
   worker.global.check(access);
 }
 
@@ -37,7 +37,8 @@ void check_alignment(const void* address, size_t alignment, const void* place) {
   if (!this_worker || uintptr_t(address) % alignment == 0) return;
   Scheduler& scheduler = this_worker->scheduler;
   if (scheduler.holds_private(static_cast<const char*>(address))) return;
-  scheduler.fail(scheduler.finding(Finding::kMisaligned, place, "the address %p is not a multiple of %zu", address, alignment));
+  scheduler.fail(
+      scheduler.finding(Finding::kMisaligned, place, "the address %p is not a multiple of %zu", address, alignment));
 }
 
 void doubt(const void* place, const char* text) {
@@ -56,10 +57,10 @@ void check_range(const void* address, size_t nbytes, bool is_store) {
   if (nbytes) check(address, nbytes, is_store, 0, CALLER);
 }
 
-#define ACCESSES(nbytes)                                                                                    \
-  EXPORT void __tsan_read##nbytes(void* at) { check(at, nbytes, false, 0, CALLER); }                        \
-  EXPORT void __tsan_write##nbytes(void* at) { check(at, nbytes, true, 0, CALLER); }                        \
-  EXPORT void __tsan_volatile_read##nbytes(void* at) { check(at, nbytes, false, kVolatile, CALLER); }       \
+#define ACCESSES(nbytes)                                                                              \
+  EXPORT void __tsan_read##nbytes(void* at) { check(at, nbytes, false, 0, CALLER); }                  \
+  EXPORT void __tsan_write##nbytes(void* at) { check(at, nbytes, true, 0, CALLER); }                  \
+  EXPORT void __tsan_volatile_read##nbytes(void* at) { check(at, nbytes, false, kVolatile, CALLER); } \
   EXPORT void __tsan_volatile_write##nbytes(void* at) { check(at, nbytes, true, kVolatile, CALLER); }
 ACCESSES(1)
 ACCESSES(2)
@@ -77,25 +78,26 @@ EXPORT void __tsan_vptr_update(void*, void*) {}
   EXPORT uint##bits##_t __tsan_atomic##bits##_##name(uint##bits##_t* at, uint##bits##_t value, int) { \
     return check(at, bits / 8, true, kAtomic, CALLER), builtin(at, value, __ATOMIC_SEQ_CST);          \
   }
-#define COMPARE(bits, name)                                                                                          \
-  EXPORT int __tsan_atomic##bits##_##name(uint##bits##_t* at, uint##bits##_t* expected, uint##bits##_t value, int, int) { \
-    check(at, bits / 8, true, kAtomic, CALLER);                                                                      \
-    return __atomic_compare_exchange_n(at, expected, value, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);              \
+#define COMPARE(bits, name)                                                                                        \
+  EXPORT int __tsan_atomic##bits##_##name(uint##bits##_t* at, uint##bits##_t* expected, uint##bits##_t value, int, \
+                                          int) {                                                                   \
+    check(at, bits / 8, true, kAtomic, CALLER);                                                                    \
+    return __atomic_compare_exchange_n(at, expected, value, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);            \
   }
-#define ATOMICS(bits)                                                                         \
-  EXPORT uint##bits##_t __tsan_atomic##bits##_load(uint##bits##_t* at, int) {                 \
-    return check(at, bits / 8, false, kAtomic, CALLER), __atomic_load_n(at, __ATOMIC_SEQ_CST); \
-  }                                                                                           \
-  EXPORT void __tsan_atomic##bits##_store(uint##bits##_t* at, uint##bits##_t value, int) {    \
+#define ATOMICS(bits)                                                                            \
+  EXPORT uint##bits##_t __tsan_atomic##bits##_load(uint##bits##_t* at, int) {                    \
+    return check(at, bits / 8, false, kAtomic, CALLER), __atomic_load_n(at, __ATOMIC_SEQ_CST);   \
+  }                                                                                              \
+  EXPORT void __tsan_atomic##bits##_store(uint##bits##_t* at, uint##bits##_t value, int) {       \
     check(at, bits / 8, true, kVolatile, CALLER), __atomic_store_n(at, value, __ATOMIC_SEQ_CST); \
-  }                                                                                           \
-  UPDATE(bits, exchange, __atomic_exchange_n)                                                 \
-  UPDATE(bits, fetch_add, __atomic_fetch_add)                                                 \
-  UPDATE(bits, fetch_sub, __atomic_fetch_sub)                                                 \
-  UPDATE(bits, fetch_and, __atomic_fetch_and)                                                 \
-  UPDATE(bits, fetch_or, __atomic_fetch_or)                                                   \
-  UPDATE(bits, fetch_xor, __atomic_fetch_xor)                                                 \
-  COMPARE(bits, compare_exchange_strong)                                                      \
+  }                                                                                              \
+  UPDATE(bits, exchange, __atomic_exchange_n)                                                    \
+  UPDATE(bits, fetch_add, __atomic_fetch_add)                                                    \
+  UPDATE(bits, fetch_sub, __atomic_fetch_sub)                                                    \
+  UPDATE(bits, fetch_and, __atomic_fetch_and)                                                    \
+  UPDATE(bits, fetch_or, __atomic_fetch_or)                                                      \
+  UPDATE(bits, fetch_xor, __atomic_fetch_xor)                                                    \
+  COMPARE(bits, compare_exchange_strong)                                                         \
   COMPARE(bits, compare_exchange_weak)
 ATOMICS(8)
 ATOMICS(16)
@@ -121,7 +123,8 @@ EXPORT void __ubsan_handle_type_mismatch_v1(const TypeMismatch* data, void* addr
 EXPORT void __ubsan_handle_divrem_overflow(void*, void*, void*) {
   if (!this_worker) throw std::domain_error("integer division by zero in the host code of a CUDA extension");
   Scheduler& scheduler = this_worker->scheduler;
-  scheduler.fail(scheduler.finding(Finding::kFault, CALLER, "integer division by zero, which gives any value on a card"));
+  scheduler.fail(
+      scheduler.finding(Finding::kFault, CALLER, "integer division by zero, which gives any value on a card"));
 }
 
 EXPORT void __ubsan_handle_float_cast_overflow(void*, void*) {

@@ -55,7 +55,8 @@ int print(const char* format, ...) {
 }
 
 void fail_assertion(const char* condition, const char* file, unsigned line, const char*) {
-  if (!this_worker) throw std::logic_error(file + (':' + std::to_string(line)) + ": Assertion `" + condition + "` failed.");
+  if (!this_worker)
+    throw std::logic_error(file + (':' + std::to_string(line)) + ": Assertion `" + condition + "` failed.");
   scheduler().fail(scheduler().finding(Finding::kAssertion, CALLER, "Assertion `%s` failed", condition));
 }
 

@@ -13,14 +13,17 @@ template <class Visit>
 void for_segments(const char* address, Visit visit) {
   auto search = [&](const dl_phdr_info& library) {
     const auto range_of = [&](const auto& header) {
-      return Range{reinterpret_cast<const char*>(library.dlpi_addr + header.p_vaddr), header.p_type == PT_LOAD ? header.p_memsz : 0};
+      return Range{reinterpret_cast<const char*>(library.dlpi_addr + header.p_vaddr),
+                   header.p_type == PT_LOAD ? header.p_memsz : 0};
     };
     const std::span headers(library.dlpi_phdr, library.dlpi_phnum);
-    if (std::ranges::none_of(headers, [&](const auto& header) { return range_of(header).holds(address); })) return false;
+    if (std::ranges::none_of(headers, [&](const auto& header) { return range_of(header).holds(address); }))
+      return false;
     for (const auto& header : headers) visit(library, Segment{range_of(header), bool(header.p_flags & PF_W)});
     return true;
   };
-  dl_iterate_phdr([](dl_phdr_info* library, size_t, void* state) -> int { return (*static_cast<decltype(search)*>(state))(*library); },
+  dl_iterate_phdr([](dl_phdr_info* library, size_t,
+                     void* state) -> int { return (*static_cast<decltype(search)*>(state))(*library); },
                   &search);
 }
 
@@ -28,7 +31,8 @@ void for_segments(const char* address, Visit visit) {
 
 Segment find_segment(const char* address) {
   Segment found{};
-  for_segments(address, [&](const auto&, const Segment& segment) { found = segment.range.holds(address) ? segment : found; });
+  for_segments(address,
+               [&](const auto&, const Segment& segment) { found = segment.range.holds(address) ? segment : found; });
   return found;
 }
 

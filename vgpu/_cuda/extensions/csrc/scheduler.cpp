@@ -28,7 +28,8 @@ void Scheduler::begin_launch(Launch& launch) {
   const Job& job = launch.job;
   launch_ = &launch, blockDim = job.block, gridDim = job.grid;
   count_ = job.block.x * job.block.y * job.block.z, warp_count_ = (count_ + kWarp - 1) / kWarp;
-  for (int i = 0; i < count_; ++i) threads_[i].index = index_of(i, job.block), threads_[i].depth = threads_[i].spins = 0;
+  for (int i = 0; i < count_; ++i)
+    threads_[i].index = index_of(i, job.block), threads_[i].depth = threads_[i].spins = 0;
   std::memcpy(stacks_.bytes(), job.arguments, job.kernel->argument_bytes);
   free_stacks_.resize(count_);
   std::iota(free_stacks_.rbegin(), free_stacks_.rend(), 0);
@@ -129,7 +130,8 @@ void Scheduler::wait_for_grid() {
     return launch.is_stopping || launch.grid_barriers > passed ||
            launch.blocks_at_barrier + launch.blocks_finished == launch.blocks;
   });
-  if (launch.grid_barriers == passed) ++launch.grid_barriers, launch.blocks_at_barrier = 0, launch.grid_changed.notify_all();
+  if (launch.grid_barriers == passed)
+    ++launch.grid_barriers, launch.blocks_at_barrier = 0, launch.grid_changed.notify_all();
   lock.unlock();
   if (launch.is_stopping) abandon();
 }
@@ -152,9 +154,8 @@ uint64_t Scheduler::sync_warp(WarpOp op, unsigned mask, uint64_t value, int sour
 unsigned Scheduler::lanes_with(int warp, unsigned mask) const {
   unsigned lanes = 0;
   const unsigned alive = warps_[warp].alive;
-  for_lanes(mask & warps_[warp].syncing, [&](int lane) {
-    lanes |= unsigned(!((threads_[warp * kWarp + lane].mask ^ mask) & alive)) << lane;
-  });
+  for_lanes(mask & warps_[warp].syncing,
+            [&](int lane) { lanes |= unsigned(!((threads_[warp * kWarp + lane].mask ^ mask) & alive)) << lane; });
   return lanes;
 }
 
@@ -184,10 +185,13 @@ void Scheduler::release_lanes(int warp, unsigned lanes) {
   Thread* const threads = threads_ + warp * kWarp;
   uint64_t values[kWarp] = {};
   unsigned ballot = 0;
-  for_lanes(lanes, [&](int lane) { values[lane] = threads[lane].value, ballot |= unsigned(values[lane] != 0) << lane; });
+  for_lanes(lanes,
+            [&](int lane) { values[lane] = threads[lane].value, ballot |= unsigned(values[lane] != 0) << lane; });
   for_lanes(lanes, [&](int lane) {
     Thread& thread = threads[lane];
-    thread.value = thread.op == WarpOp::shuffle ? values[thread.source % kWarp] : thread.op == WarpOp::ballot ? ballot : 0;
+    thread.value = thread.op == WarpOp::shuffle  ? values[thread.source % kWarp]
+                   : thread.op == WarpOp::ballot ? ballot
+                                                 : 0;
     if (thread.op == WarpOp::match)
       for_lanes(lanes, [&](int other) { thread.value |= uint64_t(values[other] == values[lane]) << other; });
     make_ready(warp * kWarp + lane);
@@ -238,9 +242,19 @@ bool Scheduler::take_round() {
   return is_ready();
 }
 
-void Scheduler::require_lockstep() {
-  __atomic_store_n(&launch_->job.kernel->needs_lockstep, 1, __ATOMIC_RELAXED);
+void Scheduler::try_lockstep() {
   if (!is_in_lockstep && launch_->try_restart()) abandon();
+}
+
+void Scheduler::report_race(const Finding& race, bool is_meant) {
+  if (!is_meant) warn(race);
+  try_lockstep();
+  if (is_in_lockstep) return;
+  __atomic_store_n(&launch_->job.kernel->needs_lockstep, 1, __ATOMIC_RELAXED);
+  warn(
+      finding(Finding::kDoubt, race.place,
+              "threads depend on running in lockstep, and the launch had stored too much to start again that way. This "
+              "block's values may not be a card's. Later blocks and launches run in lockstep"));
 }
 
 // Polling

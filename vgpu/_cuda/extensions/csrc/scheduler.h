@@ -40,12 +40,16 @@ class Scheduler {
   Finding finding(Finding::Kind kind, const void* place, const char* format, ...) const
       __attribute__((format(printf, 4, 5)));
   // A place gets one warning of each kind. Asking first spares the wording of the others.
-  bool has_warned(const void* place, Finding::Kind kind = Finding::kDoubt) const { return warned_.contains({place, kind}); }
+  bool has_warned(const void* place, Finding::Kind kind = Finding::kDoubt) const {
+    return warned_.contains({place, kind});
+  }
   void warn(const Finding& warning);
   // Ends the launch. A fault that a race may have caused is first tried again in lockstep.
   [[noreturn]] void fail(const Finding& fault);
-  // Returns if the launch goes on: it is in lockstep, or is too far along to start again.
-  void require_lockstep();
+  // Starts the launch again in lockstep. Returns if it is in lockstep already, or too far along for that.
+  void try_lockstep();
+  // The same, for a race on which values depend. It is not reported if the program meant it.
+  void report_race(const Finding& race, bool is_meant);
   [[noreturn]] void abandon();
 
   Order order;

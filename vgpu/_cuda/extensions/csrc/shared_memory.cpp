@@ -4,6 +4,9 @@
 
 namespace vgpu {
 
+// What a block finds in its variables. As a float of any width it is finite, since valid code may multiply it by 0.
+constexpr int kGarbage = 0x4b;
+
 void SharedMemory::begin_launch() {
   variables_.clear();
   shift_ = 2, end_ = kGap, has_pending_ = false;
@@ -14,20 +17,20 @@ void SharedMemory::begin_launch() {
 void SharedMemory::begin_block() {
   follow_order();
   if (!scheduler_.launch().job.kernel->is_checked) return;
-  for (const Variable& each : variables_) std::memset(bytes_.bytes() + each.offset, 0, each.nbytes);
+  for (const Variable& each : variables_) std::memset(bytes_.bytes() + each.offset, kGarbage, each.nbytes);
 }
 
 void SharedMemory::add(const SharedVariable* declared, size_t nbytes) {
   const size_t offset = end_;
   end_ += (nbytes + kPage - 1) / kPage * kPage + kGap;
   if (end_ > kBytes) {
-    scheduler_.fail(scheduler_.finding(Finding::kSharedLimit, nullptr, "`%s` takes %zu bytes of shared memory, too many",
-                                       declared->name, nbytes));
+    scheduler_.fail(scheduler_.finding(Finding::kSharedLimit, nullptr,
+                                       "`%s` takes %zu bytes of shared memory, too many", declared->name, nbytes));
   }
   // The dynamic memory also has what lies before it, and the newest variable all that lies after it.
   std::fill(nearest_ + (declared ? offset / kPage - 1 : 0), std::end(nearest_), variables_.size());
   variables_.push_back({declared, offset, nbytes});
-  if (declared) std::memset(bytes_.bytes() + offset, 0, nbytes);
+  if (declared) std::memset(bytes_.bytes() + offset, kGarbage, nbytes);
 }
 
 void* SharedMemory::find(const SharedVariable& declared) {
@@ -85,9 +88,11 @@ void SharedMemory::check(const Access& access) {
   const Stamp stamp = order.now + access.manner + thread;
   // Only lockstep, which reports most races, pays for remembering the other access's place.
   Places* places = is_in_lockstep ? reinterpret_cast<Places*>(place_bytes_.bytes()) + offset : nullptr;
-  const auto races = [&](Stamp earlier) { return !order.precedes(earlier, thread) && !(earlier & access.manner & kAtomic); };
+  const auto races = [&](Stamp earlier) {
+    return !order.precedes(earlier, thread) && !(earlier & access.manner & kAtomic);
+  };
   Stamp rival = 0;
-  bool rival_stored = false, is_stored = false;
+  bool rival_stored = false, is_stored = false, was_loaded = false;
   for (Cell *cell = cells_ + (offset >> shift_), *end = cell + (access.nbytes >> shift_); cell < end; ++cell) {
     is_stored |= cell->store >= order.block_start;
     if (races(cell->store)) rival = cell->store, rival_stored = true;
@@ -98,16 +103,20 @@ void SharedMemory::check(const Access& access) {
     for (const Stamp load : {cell->first_load, cell->other_load, cell->last_load}) {
       if (!rival && races(load)) rival = load;
     }
+    was_loaded |= cell->last_load == stamp;
     cell->store = stamp;
   }
   if (rival) {
-    report_race(access, *variable, rival, rival_stored, !places ? nullptr : rival_stored ? places->store : places->load);
+    report_race(access, *variable, rival, rival_stored,
+                !places        ? nullptr
+                : rival_stored ? places->store
+                               : places->load);
     if (access.is_store && !is_stored) pending_.store.nbytes = 0;  // on a card the old bytes could be any
-  } else if (!is_stored && (!access.is_store || access.manner == kAtomic) && !scheduler_.has_warned(access.place)) {
-    scheduler_.warn(scheduler_.finding(
-        Finding::kDoubt, access.place,
-        "%s of uninitialized shared memory: byte %zu of `%s`. It holds 0 here, and anything on a card", access.name(),
-        offset - variable->offset, name_of(*variable)));
+  } else if (!is_stored && (was_loaded || access.manner == kAtomic) && !scheduler_.has_warned(access.place)) {
+    // Valid code often loads such a value and drops it, but has no reason to update one.
+    scheduler_.warn(scheduler_.finding(Finding::kDoubt, access.place,
+                                       "update of uninitialized shared memory: byte %zu of `%s`",
+                                       offset - variable->offset, name_of(*variable)));
   }
   if (places) (access.is_store ? places->store : places->load) = access.place;
 }
@@ -116,19 +125,18 @@ void SharedMemory::report_race(const Access& access, const Variable& variable, S
                                const void* place) {
   // A program that uses volatile on both sides, or fences, has taken the order into its own hands.
   const bool is_meant = scheduler_.has_fence || (access.manner && earlier & (kVolatile | kAtomic));
-  const bool is_reported = !is_meant && !scheduler_.has_warned(access.place, Finding::kRace);
-  if (!is_reported && is_in_lockstep) return;
+  if (is_in_lockstep && (is_meant || scheduler_.has_warned(access.place, Finding::kRace))) return;
   Finding found = scheduler_.finding(
-      Finding::kRace, access.place, "race in shared memory: a %s of byte %zu of `%s`, with no barrier after another thread's %s",
-      access.name(), size_t(access.address - bytes_.bytes()) - variable.offset, name_of(variable), was_store ? "store" : "load");
+      Finding::kRace, access.place,
+      "race in shared memory: a %s of byte %zu of `%s`, with no barrier after another thread's %s", access.name(),
+      size_t(access.address - bytes_.bytes()) - variable.offset, name_of(variable), was_store ? "store" : "load");
   found.other_thread = thread_of(earlier), found.other_place = place;
   if (access.is_store) {
-    pending_ = {access, found, is_reported, {}}, has_pending_ = true;
+    pending_ = {access, found, is_meant, {}}, has_pending_ = true;
     std::memcpy(pending_.old_bytes, access.address, std::min(access.nbytes, sizeof pending_.old_bytes));
     return;
   }
-  scheduler_.require_lockstep();
-  if (is_reported) scheduler_.warn(found);
+  scheduler_.report_race(found, is_meant);
 }
 
 void SharedMemory::settle() {
@@ -136,8 +144,7 @@ void SharedMemory::settle() {
   const Access& store = pending_.store;
   const bool is_comparable = store.nbytes && store.nbytes <= sizeof pending_.old_bytes;
   if (is_comparable && !std::memcmp(store.address, pending_.old_bytes, store.nbytes)) return;
-  scheduler_.require_lockstep();
-  if (pending_.is_reported) scheduler_.warn(pending_.finding);
+  scheduler_.report_race(pending_.finding, pending_.is_meant);
 }
 
 }  // namespace vgpu

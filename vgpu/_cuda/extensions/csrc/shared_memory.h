@@ -1,4 +1,4 @@
-// A block's shared memory, and its checks: bounds, races, and loads of what no thread has stored.
+// A block's shared memory, and its checks: bounds, races, and updates of what no thread has stored.
 #pragma once
 
 #include "access.h"
@@ -13,7 +13,9 @@ class SharedMemory {
   void begin_launch();
   void begin_block();
   // After a barrier.
-  void follow_order() { settled_span_ = is_in_lockstep ? 0 : scheduler_.order.last_barrier - scheduler_.order.block_start; }
+  void follow_order() {
+    settled_span_ = is_in_lockstep ? 0 : scheduler_.order.last_barrier - scheduler_.order.block_start;
+  }
 
   void* dynamic() { return bytes_.bytes() + kGap; }
   void* find(const SharedVariable& declared);
@@ -52,7 +54,7 @@ class SharedMemory {
   struct PendingRace {
     Access store;
     Finding finding;
-    bool is_reported;
+    bool is_meant;
     char old_bytes[16];
   };
 

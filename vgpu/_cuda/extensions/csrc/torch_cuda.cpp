@@ -1,10 +1,10 @@
 // In place of libc10_cuda and libtorch_cuda: the functions of theirs that extensions call, on vgpu's device.
 #include <ATen/core/TensorBase.h>
 #include <ATen/cuda/CUDAContextLight.h>
-#include <ATen/cuda/detail/IndexUtils.cuh>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/cuda/CUDAStream.h>
 
+#include <ATen/cuda/detail/IndexUtils.cuh>
 #include <algorithm>
 #include <map>
 

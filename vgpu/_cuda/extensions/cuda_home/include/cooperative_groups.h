@@ -34,7 +34,9 @@ struct thread_block : thread_group {
 
 struct grid_group {
   static unsigned long long num_blocks() { return 1ull * gridDim.x * gridDim.y * gridDim.z; }
-  static unsigned long long block_rank() { return (1ull * blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x; }
+  static unsigned long long block_rank() {
+    return (1ull * blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+  }
   static unsigned long long size() { return num_blocks() * thread_block::size(); }
   static unsigned long long num_threads() { return size(); }
   static unsigned long long thread_rank() { return block_rank() * thread_block::size() + vgpu::thread_rank(); }
@@ -126,15 +128,15 @@ void sync(const Group& group, int line = __builtin_LINE()) {
   group.sync(line);
 }
 
-#define VGPU_FUNCTOR(name, result)                   \
-  template <class T>                                 \
-  struct name {                                      \
-    T operator()(T a, T b) const { return result; }  \
+#define VGPU_FUNCTOR(name, result)                  \
+  template <class T>                                \
+  struct name {                                     \
+    T operator()(T a, T b) const { return result; } \
   };
 VGPU_FUNCTOR(plus, a + b)
 VGPU_FUNCTOR(less, b < a ? b : a)
 VGPU_FUNCTOR(greater, a < b ? b : a)
-VGPU_FUNCTOR(bit_and, a & b)
+VGPU_FUNCTOR(bit_and, a& b)
 VGPU_FUNCTOR(bit_or, a | b)
 VGPU_FUNCTOR(bit_xor, a ^ b)
 #undef VGPU_FUNCTOR

@@ -44,18 +44,18 @@ inline __nv_fp8x2_storage_t __nv_cvt_float2_to_fp8x2(float2 pair, __nv_saturatio
   return __nv_cvt_float_to_fp8(pair.x, saturation, format) | __nv_cvt_float_to_fp8(pair.y, saturation, format) << 8;
 }
 
-#define VGPU_FP8(name, format)                                                                       \
-  struct name {                                                                                      \
-    __nv_fp8_storage_t __x;                                                                          \
-    name() = default;                                                                                \
-    template <class Number, class = std::enable_if_t<std::is_arithmetic_v<Number>>>                  \
-    explicit name(Number value) : __x(__nv_cvt_double_to_fp8(value, __NV_SATFINITE, format)) {}      \
-    explicit name(__half value) : name(__half2float(value)) {}                                       \
-    explicit name(__nv_bfloat16 value) : name(__bfloat162float(value)) {}                            \
-    explicit operator __half() const { return __nv_cvt_fp8_to_halfraw(__x, format); }                \
-    explicit operator float() const { return __half2float(operator __half()); }                      \
-    explicit operator double() const { return operator float(); }                                    \
-    explicit operator __nv_bfloat16() const { return __float2bfloat16(operator float()); }           \
+#define VGPU_FP8(name, format)                                                                  \
+  struct name {                                                                                 \
+    __nv_fp8_storage_t __x;                                                                     \
+    name() = default;                                                                           \
+    template <class Number, class = std::enable_if_t<std::is_arithmetic_v<Number>>>             \
+    explicit name(Number value) : __x(__nv_cvt_double_to_fp8(value, __NV_SATFINITE, format)) {} \
+    explicit name(__half value) : name(__half2float(value)) {}                                  \
+    explicit name(__nv_bfloat16 value) : name(__bfloat162float(value)) {}                       \
+    explicit operator __half() const { return __nv_cvt_fp8_to_halfraw(__x, format); }           \
+    explicit operator float() const { return __half2float(operator __half()); }                 \
+    explicit operator double() const { return operator float(); }                               \
+    explicit operator __nv_bfloat16() const { return __float2bfloat16(operator float()); }      \
   };
 VGPU_FP8(__nv_fp8_e4m3, __NV_E4M3)
 VGPU_FP8(__nv_fp8_e5m2, __NV_E5M2)

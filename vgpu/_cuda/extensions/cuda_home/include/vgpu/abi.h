@@ -38,7 +38,7 @@ struct Parameter {
   uint32_t offset, nbytes, flags;
 };
 
-// _cuda/extensions/native.py has the same fields.
+// _cuda/extensions/runtime/native.py has the same fields.
 struct Kernel {
   const char* name;
   const char* parameter_names;         // with spaces between them
@@ -48,7 +48,7 @@ struct Kernel {
   uint32_t max_threads;  // from __launch_bounds__
   uint32_t is_checked;
   int32_t max_dynamic_shared = -1;  // from cudaFuncSetAttribute
-  uint32_t needs_lockstep = 0;      // an earlier launch had a race
+  uint32_t needs_lockstep = 0;      // a launch found a race too late to start again
 };
 
 struct SharedVariable {
@@ -58,7 +58,7 @@ struct SharedVariable {
 
 // For the host.
 
-// Calls a function of _cuda/extensions/api.py. It returns CUDA's error code, which also becomes the last error.
+// Calls a function of _cuda/extensions/runtime/api.py. It returns CUDA's error code, which also becomes the last error.
 int call(const char* function, const int64_t* arguments, size_t count);
 int last_error(bool clears);
 const char* error_text(int code, bool as_name);

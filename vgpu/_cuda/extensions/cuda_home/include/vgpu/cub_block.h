@@ -7,10 +7,12 @@
 
 namespace cub {
 
-#define VGPU_FUNCTOR(name, result)                                           \
-  struct name {                                                              \
-    template <class A, class B>                                              \
-    auto operator()(const A& a, const B& b) const { return result; }         \
+#define VGPU_FUNCTOR(name, result)                  \
+  struct name {                                     \
+    template <class A, class B>                     \
+    auto operator()(const A& a, const B& b) const { \
+      return result;                                \
+    }                                               \
   };
 VGPU_FUNCTOR(Sum, a + b)
 VGPU_FUNCTOR(Max, a < b ? b : a)
@@ -227,7 +229,9 @@ class BlockScan {
     T total = storage_.totals[0], running = total;
     for (int warp = 1; warp * 32 < kThreads; ++warp) total = combine(total, storage_.totals[warp]);
     bool has_running = false;
-    const auto add = [&](const T& next) { running = has_running ? T(combine(running, next)) : next, has_running = true; };
+    const auto add = [&](const T& next) {
+      running = has_running ? T(combine(running, next)) : next, has_running = true;
+    };
     if (initial) add(*initial);
     (use_total(total, last, add), ...);
     for (int warp = 0; warp < rank / 32; ++warp) add(storage_.totals[warp]);

@@ -69,8 +69,9 @@ uint64_t sortable(Key key) {
 
 // By bytes, from the lowest. The passes alternate between the storage and the output, so that the last ends there.
 template <class Key, class Value>
-__global__ void radix_sort(const Key* keys, const Value* values, Key* sorted_keys, Value* sorted_values, Key* spare_keys,
-                           Value* spare_values, size_t count, int first_bit, int end_bit, bool is_descending) {
+__global__ void radix_sort(const Key* keys, const Value* values, Key* sorted_keys, Value* sorted_values,
+                           Key* spare_keys, Value* spare_values, size_t count, int first_bit, int end_bit,
+                           bool is_descending) {
   for (int passes = max((end_bit - first_bit + 7) / 8, 1); passes; --passes, first_bit += 8) {
     Key* next_keys = passes % 2 ? sorted_keys : spare_keys;
     Value* next_values = passes % 2 ? sorted_values : spare_values;
@@ -89,7 +90,8 @@ __global__ void radix_sort(const Key* keys, const Value* values, Key* sorted_key
 
 template <class Key, class Value>
 cudaError_t sort(void* storage, size_t& nbytes, const Key* keys, Key* sorted_keys, const Value* values,
-                 Value* sorted_values, size_t count, int first_bit, int end_bit, cudaStream_t stream, bool is_descending) {
+                 Value* sorted_values, size_t count, int first_bit, int end_bit, cudaStream_t stream,
+                 bool is_descending) {
   const size_t key_bytes = (count * sizeof(Key) + 255) / 256 * 256;
   const size_t value_bytes = std::is_same_v<Value, NullType> ? 0 : count * sizeof(Value);
   return with_storage(storage, nbytes, key_bytes + value_bytes + 256, [&] {
@@ -110,8 +112,8 @@ struct DeviceScan {
     });
   }
   template <class Input, class Output, class Combine, class T>
-  static cudaError_t ExclusiveScan(void* storage, size_t& nbytes, Input input, Output output, Combine combine, T initial,
-                                   size_t count, cudaStream_t stream = nullptr) {
+  static cudaError_t ExclusiveScan(void* storage, size_t& nbytes, Input input, Output output, Combine combine,
+                                   T initial, size_t count, cudaStream_t stream = nullptr) {
     using Total = std::decay_t<decltype(combine(initial, *input))>;
     return detail::with_storage(storage, nbytes, 1, [&] {
       detail::scan<false><<<1, 1, 0, stream>>>(input, output, combine, Total(initial), count);
@@ -139,11 +141,11 @@ struct DeviceReduce {
     });
   }
 
-#define VGPU_REDUCTION(name, initial)                                                                        \
-  template <class Input, class Output>                                                                       \
-  static cudaError_t name(void* storage, size_t& nbytes, Input input, Output output, size_t count,           \
-                          cudaStream_t stream = nullptr) {                                                   \
-    return Reduce(storage, nbytes, input, output, count, cub::name(), initial, stream);                      \
+#define VGPU_REDUCTION(name, initial)                                                              \
+  template <class Input, class Output>                                                             \
+  static cudaError_t name(void* storage, size_t& nbytes, Input input, Output output, size_t count, \
+                          cudaStream_t stream = nullptr) {                                         \
+    return Reduce(storage, nbytes, input, output, count, cub::name(), initial, stream);            \
   }
   VGPU_REDUCTION(Sum, detail::ValueOf<Output>{})
   VGPU_REDUCTION(Min, std::numeric_limits<detail::ValueOf<Input>>::max())

@@ -68,9 +68,9 @@ inline double invert_erf(double head, double tail) {
 
 }  // namespace vgpu
 
-#define VGPU_UNARY(name, result)                             \
-  inline double name(double x) { return result; }            \
-  inline float name##f(float x) { return name(double(x)); }  \
+#define VGPU_UNARY(name, result)                            \
+  inline double name(double x) { return result; }           \
+  inline float name##f(float x) { return name(double(x)); } \
   inline float name(float x) { return name##f(x); }
 
 VGPU_UNARY(rcbrt, 1 / cbrt(x))
@@ -78,15 +78,15 @@ VGPU_UNARY(erfinv, copysign(vgpu::invert_erf(fabs(x), 1 - fabs(x)), x))
 VGPU_UNARY(erfcinv, x > 1 ? -vgpu::invert_erf(x - 1, 2 - x) : vgpu::invert_erf(1 - x, x))
 VGPU_UNARY(erfcx, x < 100 ? expl((long double)x * x) * erfcl(x)
                           : M_2_SQRTPI / (2 * x) * (1 - (1 - (1.5 - 3.75 / (x * x)) / (x * x)) / (2 * x * x)))
-VGPU_UNARY(normcdf, erfc(-x * M_SQRT1_2) / 2)
-VGPU_UNARY(normcdfinv, -M_SQRT2 * erfcinv(2 * x))
+VGPU_UNARY(normcdf, erfc(-x* M_SQRT1_2) / 2)
+VGPU_UNARY(normcdfinv, -M_SQRT2* erfcinv(2 * x))
 #undef VGPU_UNARY
 
-#define VGPU_NORMS(T, f)                                                                          \
-  inline T rhypot##f(T x, T y) { return 1 / hypot(double(x), y); }                                \
-  inline T norm3d##f(T x, T y, T z) { return hypot(hypot(double(x), y), z); }                     \
-  inline T rnorm3d##f(T x, T y, T z) { return 1 / norm3d(x, y, z); }                              \
-  inline T norm4d##f(T x, T y, T z, T w) { return hypot(norm3d(x, y, z), w); }                    \
+#define VGPU_NORMS(T, f)                                                       \
+  inline T rhypot##f(T x, T y) { return 1 / hypot(double(x), y); }             \
+  inline T norm3d##f(T x, T y, T z) { return hypot(hypot(double(x), y), z); }  \
+  inline T rnorm3d##f(T x, T y, T z) { return 1 / norm3d(x, y, z); }           \
+  inline T norm4d##f(T x, T y, T z, T w) { return hypot(norm3d(x, y, z), w); } \
   inline T rnorm4d##f(T x, T y, T z, T w) { return 1 / norm4d(x, y, z, w); }
 VGPU_NORMS(double, )
 VGPU_NORMS(float, f)
@@ -132,11 +132,11 @@ float rounded_sum(double x, double y) {
 
 }  // namespace vgpu
 
-#define VGPU_SUMS(mode, ...)                                                                                  \
-  inline float __fadd_##mode(float x, float y) { return vgpu::rounded_sum<vgpu::Rounding::mode>(x, y); }      \
-  inline float __fsub_##mode(float x, float y) { return __fadd_##mode(x, -y); }                               \
-  inline float __fmaf_##mode(float x, float y, float z) {                                                     \
-    return vgpu::rounded_sum<vgpu::Rounding::mode>(double(x) * y, z);                                         \
+#define VGPU_SUMS(mode, ...)                                                                             \
+  inline float __fadd_##mode(float x, float y) { return vgpu::rounded_sum<vgpu::Rounding::mode>(x, y); } \
+  inline float __fsub_##mode(float x, float y) { return __fadd_##mode(x, -y); }                          \
+  inline float __fmaf_##mode(float x, float y, float z) {                                                \
+    return vgpu::rounded_sum<vgpu::Rounding::mode>(double(x) * y, z);                                    \
   }
 VGPU_SUMS(rz)
 VGPU_SUMS(ru)

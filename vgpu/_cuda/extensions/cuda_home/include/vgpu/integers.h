@@ -8,10 +8,10 @@
 #define VGPU_ORDER(Result, X, Y)                                           \
   constexpr Result min(X x, Y y) { return (Result)x < (Result)y ? x : y; } \
   constexpr Result max(X x, Y y) { return (Result)x > (Result)y ? x : y; }
-#define VGPU_ORDERS(T)                        \
-  VGPU_ORDER(T, T, T)                         \
-  VGPU_ORDER(unsigned T, unsigned T, T)       \
-  VGPU_ORDER(unsigned T, T, unsigned T)       \
+#define VGPU_ORDERS(T)                  \
+  VGPU_ORDER(T, T, T)                   \
+  VGPU_ORDER(unsigned T, unsigned T, T) \
+  VGPU_ORDER(unsigned T, T, unsigned T) \
   VGPU_ORDER(unsigned T, unsigned T, unsigned T)
 VGPU_ORDERS(int)
 VGPU_ORDERS(long)
@@ -82,14 +82,14 @@ inline unsigned __dp4a(unsigned x, unsigned y, unsigned z) {
 }
 
 // On each byte of a word.
-#define VGPU_BYTEWISE(name, Byte, result)                               \
-  inline unsigned name(unsigned xs, unsigned ys) {                      \
-    unsigned results = 0;                                               \
-    for (int shift = 0; shift < 32; shift += 8) {                       \
-      const int x = Byte(xs >> shift), y = Byte(ys >> shift);           \
-      results |= unsigned(uint8_t(result)) << shift;                    \
-    }                                                                   \
-    return results;                                                     \
+#define VGPU_BYTEWISE(name, Byte, result)                     \
+  inline unsigned name(unsigned xs, unsigned ys) {            \
+    unsigned results = 0;                                     \
+    for (int shift = 0; shift < 32; shift += 8) {             \
+      const int x = Byte(xs >> shift), y = Byte(ys >> shift); \
+      results |= unsigned(uint8_t(result)) << shift;          \
+    }                                                         \
+    return results;                                           \
   }
 VGPU_BYTEWISE(__vadd4, uint8_t, x + y)
 VGPU_BYTEWISE(__vsub4, uint8_t, x - y)

@@ -1,4 +1,4 @@
-// What the translator turns CUDA's keywords into. See _cuda/extensions/translation.py.
+// What the translator turns CUDA's keywords into. See _cuda/extensions/compiler/translation.py.
 #pragma once
 
 #include <stdio.h>
@@ -21,8 +21,9 @@ constexpr bool kIsNumbers<T, std::void_t<decltype(sizeof(T))>> =
 template <class T>
 constexpr uint32_t kFlags = 0;
 template <class T>
-constexpr uint32_t kFlags<T*> = Parameter::kPointer | (std::is_const_v<T> ? Parameter::kToConstant : 0) |
-                                (kIsNumbers<std::conditional_t<std::is_object_v<T>, T, char>> ? Parameter::kToNumbers : 0);
+constexpr uint32_t kFlags<T*> =
+    Parameter::kPointer | (std::is_const_v<T> ? Parameter::kToConstant : 0) |
+    (kIsNumbers<std::conditional_t<std::is_object_v<T>, T, char>> ? Parameter::kToNumbers : 0);
 
 template <size_t count>
 struct Layout {
@@ -56,7 +57,8 @@ struct Entry<Body, std::index_sequence<positions...>, void (*)(Types...)> {
   }
 
   static void start(const char* name, const char* names, unsigned max_threads, const std::decay_t<Types>&... values) {
-    static Kernel kernel{name, names, run, layout.parameters, sizeof...(Types), layout.nbytes, max_threads, VGPU_CHECKED};
+    static Kernel kernel{name,          names,       run,         layout.parameters, sizeof...(Types),
+                         layout.nbytes, max_threads, VGPU_CHECKED};
     if (identify(kernel)) return;
     char arguments[layout.nbytes + 1] = {};
     (__builtin_memcpy(arguments + kOffset<positions>, (const void*)__builtin_addressof(values), sizeof values), ...);

@@ -27,29 +27,31 @@ T atomic(T* address, Update update) {
 }  // namespace vgpu
 
 // Each has the overloads that a card has and no others, so that a call that nvcc refuses is refused here too.
-#define VGPU_ATOMIC(name, T, result)                                                                      \
-  inline T name(T* address, T value) { return vgpu::atomic(address, [value](T old) { return result; }); } \
-  inline T name##_block(T* address, T value) { return name(address, value); }                             \
+#define VGPU_ATOMIC(name, T, result)                                          \
+  inline T name(T* address, T value) {                                        \
+    return vgpu::atomic(address, [value](T old) { return result; });          \
+  }                                                                           \
+  inline T name##_block(T* address, T value) { return name(address, value); } \
   inline T name##_system(T* address, T value) { return name(address, value); }
 
-#define VGPU_COMPARE_AND_SWAP(T)                                                                                  \
-  inline T atomicCAS(T* address, T expected, T value) {                                                           \
-    return vgpu::atomic(address, [=](T old) { return old == expected ? value : old; });                           \
-  }                                                                                                               \
-  inline T atomicCAS_block(T* address, T expected, T value) { return atomicCAS(address, expected, value); }       \
+#define VGPU_COMPARE_AND_SWAP(T)                                                                            \
+  inline T atomicCAS(T* address, T expected, T value) {                                                     \
+    return vgpu::atomic(address, [=](T old) { return old == expected ? value : old; });                     \
+  }                                                                                                         \
+  inline T atomicCAS_block(T* address, T expected, T value) { return atomicCAS(address, expected, value); } \
   inline T atomicCAS_system(T* address, T expected, T value) { return atomicCAS(address, expected, value); }
 
-#define VGPU_ORDER_AND_BITS(T)                           \
-  VGPU_ATOMIC(atomicMin, T, value < old ? value : old)   \
-  VGPU_ATOMIC(atomicMax, T, value > old ? value : old)   \
-  VGPU_ATOMIC(atomicAnd, T, old & value)                 \
-  VGPU_ATOMIC(atomicOr, T, old | value)                  \
+#define VGPU_ORDER_AND_BITS(T)                         \
+  VGPU_ATOMIC(atomicMin, T, value < old ? value : old) \
+  VGPU_ATOMIC(atomicMax, T, value > old ? value : old) \
+  VGPU_ATOMIC(atomicAnd, T, old& value)                \
+  VGPU_ATOMIC(atomicOr, T, old | value)                \
   VGPU_ATOMIC(atomicXor, T, old ^ value)
 
-#define VGPU_INTEGER_ATOMICS(T)            \
-  VGPU_ORDER_AND_BITS(T)                   \
-  VGPU_COMPARE_AND_SWAP(T)                 \
-  VGPU_ATOMIC(atomicAdd, T, old + value)   \
+#define VGPU_INTEGER_ATOMICS(T)          \
+  VGPU_ORDER_AND_BITS(T)                 \
+  VGPU_COMPARE_AND_SWAP(T)               \
+  VGPU_ATOMIC(atomicAdd, T, old + value) \
   VGPU_ATOMIC(atomicExch, T, value)
 
 VGPU_INTEGER_ATOMICS(int)
@@ -80,12 +82,16 @@ inline float4 atomicAdd(float4* address, float4 value) {
 }
 #endif
 
-#define VGPU_LOAD(name) \
-  template <class T>    \
-  T name(const T* address) { return *address; }
-#define VGPU_STORE(name) \
-  template <class T>     \
-  void name(T* address, std::common_type_t<T> value) { *address = value; }
+#define VGPU_LOAD(name)      \
+  template <class T>         \
+  T name(const T* address) { \
+    return *address;         \
+  }
+#define VGPU_STORE(name)                               \
+  template <class T>                                   \
+  void name(T* address, std::common_type_t<T> value) { \
+    *address = value;                                  \
+  }
 
 VGPU_LOAD(__ldg)
 VGPU_LOAD(__ldca)

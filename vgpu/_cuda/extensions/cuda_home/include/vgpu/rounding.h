@@ -20,7 +20,9 @@ Integer to_integer(double value) {
           : mode == Rounding::rz ? std::trunc(value)
           : mode == Rounding::ru ? std::ceil(value)
                                  : std::floor(value);
-  return value <= double(Limits::min()) ? Limits::min() : value >= double(Limits::max()) ? Limits::max() : Integer(value);
+  return value <= double(Limits::min())   ? Limits::min()
+         : value >= double(Limits::max()) ? Limits::max()
+                                          : Integer(value);
 }
 
 // `exact` must hold the value with no error, or with one too small to cross a float.
@@ -60,7 +62,7 @@ struct NarrowFormat {
     if constexpr (exponent_bits == 8) return __builtin_bit_cast(float, bits << shift);
     constexpr float scale = __builtin_bit_cast(float, uint32_t(254 - kBias) << 23);
     const unsigned magnitude = bits & kNan;
-    const float value = magnitude < kOverflow ? __builtin_bit_cast(float, magnitude << shift) * scale
+    const float value = magnitude < kOverflow                    ? __builtin_bit_cast(float, magnitude << shift) * scale
                         : magnitude == kOverflow && has_infinity ? HUGE_VALF
                                                                  : NAN;
     return bits & kSign ? -value : value;

@@ -1,4 +1,4 @@
-// The common calls of CUDA's runtime. Most are answered in Python: see _cuda/extensions/api.py.
+// The common calls of CUDA's runtime. Most are answered in Python: see _cuda/extensions/runtime/api.py.
 // They have C++ linkage, so that none can be bound to NVIDIA's runtime, which torch's CUDA build has loaded.
 #pragma once
 
@@ -97,8 +97,8 @@ inline cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t nbyt
                                    cudaStream_t stream = nullptr) {
   return vgpu::ask("copy", target, nbytes, source, nbytes, nbytes, 1, kind, stream);
 }
-inline cudaError_t cudaMemcpy2D(void* target, size_t target_pitch, const void* source, size_t source_pitch, size_t width,
-                                size_t height, cudaMemcpyKind kind) {
+inline cudaError_t cudaMemcpy2D(void* target, size_t target_pitch, const void* source, size_t source_pitch,
+                                size_t width, size_t height, cudaMemcpyKind kind) {
   return vgpu::ask("copy", target, target_pitch, source, source_pitch, width, height, kind);
 }
 inline cudaError_t cudaMemcpy2DAsync(void* target, size_t target_pitch, const void* source, size_t source_pitch,
@@ -221,7 +221,8 @@ template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...), Arguments&&... values) {
   return [&](Parameters... converted) {
     void* arguments[] = {(void*)&converted..., nullptr};
-    return cudaLaunchKernel(kernel, config->gridDim, config->blockDim, arguments, config->dynamicSmemBytes, config->stream);
+    return cudaLaunchKernel(kernel, config->gridDim, config->blockDim, arguments, config->dynamicSmemBytes,
+                            config->stream);
   }(values...);
 }
 

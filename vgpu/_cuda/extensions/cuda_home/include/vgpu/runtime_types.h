@@ -8,23 +8,27 @@
 #define CUDART_VERSION VGPU_CUDA_VERSION
 #define CUDA_VERSION VGPU_CUDA_VERSION
 
-#define VGPU_ERRORS(define)                                                                                     \
-  define(cudaSuccess, 0) define(cudaErrorInvalidValue, 1) define(cudaErrorMemoryAllocation, 2)                  \
-  define(cudaErrorInitializationError, 3) define(cudaErrorCudartUnloading, 4)                                   \
-  define(cudaErrorInvalidConfiguration, 9) define(cudaErrorInvalidSymbol, 13)                                   \
-  define(cudaErrorInvalidDevicePointer, 17) define(cudaErrorInvalidMemcpyDirection, 21)                         \
-  define(cudaErrorInsufficientDriver, 35) define(cudaErrorMissingConfiguration, 52)                             \
-  define(cudaErrorInvalidDeviceFunction, 98) define(cudaErrorNoDevice, 100) define(cudaErrorInvalidDevice, 101) \
-  define(cudaErrorNoKernelImageForDevice, 209) define(cudaErrorPeerAccessUnsupported, 217)                      \
-  define(cudaErrorInvalidResourceHandle, 400) define(cudaErrorNotReady, 600)                                    \
-  define(cudaErrorIllegalAddress, 700) define(cudaErrorLaunchOutOfResources, 701)                               \
-  define(cudaErrorLaunchTimeout, 702) define(cudaErrorPeerAccessAlreadyEnabled, 704)                            \
-  define(cudaErrorAssert, 710) define(cudaErrorHostMemoryAlreadyRegistered, 712)                                \
-  define(cudaErrorHostMemoryNotRegistered, 713) define(cudaErrorMisalignedAddress, 716)                         \
-  define(cudaErrorLaunchFailure, 719) define(cudaErrorCooperativeLaunchTooLarge, 720)                           \
-  define(cudaErrorNotPermitted, 800) define(cudaErrorNotSupported, 801)                                         \
-  define(cudaErrorStreamCaptureUnsupported, 900) define(cudaErrorStreamCaptureInvalidated, 901)                 \
-  define(cudaErrorUnknown, 999)
+#define VGPU_ERRORS(define)                                                                                          \
+  define(cudaSuccess, 0) define(cudaErrorInvalidValue, 1) define(cudaErrorMemoryAllocation, 2) define(               \
+      cudaErrorInitializationError, 3) define(cudaErrorCudartUnloading, 4) define(cudaErrorInvalidConfiguration, 9)  \
+      define(cudaErrorInvalidSymbol, 13) define(cudaErrorInvalidDevicePointer, 17)                                   \
+          define(cudaErrorInvalidMemcpyDirection, 21) define(cudaErrorInsufficientDriver, 35)                        \
+              define(cudaErrorMissingConfiguration, 52) define(cudaErrorInvalidDeviceFunction, 98)                   \
+                  define(cudaErrorNoDevice, 100) define(cudaErrorInvalidDevice, 101)                                 \
+                      define(cudaErrorNoKernelImageForDevice, 209) define(cudaErrorPeerAccessUnsupported, 217)       \
+                          define(cudaErrorInvalidResourceHandle, 400) define(cudaErrorNotReady, 600)                 \
+                              define(cudaErrorIllegalAddress, 700) define(cudaErrorLaunchOutOfResources, 701)        \
+                                  define(cudaErrorLaunchTimeout, 702) define(cudaErrorPeerAccessAlreadyEnabled, 704) \
+                                      define(cudaErrorAssert, 710) define(cudaErrorHostMemoryAlreadyRegistered, 712) \
+                                          define(cudaErrorHostMemoryNotRegistered, 713)                              \
+                                              define(cudaErrorMisalignedAddress, 716)                                \
+                                                  define(cudaErrorLaunchFailure, 719)                                \
+                                                      define(cudaErrorCooperativeLaunchTooLarge, 720)                \
+                                                          define(cudaErrorNotPermitted, 800)                         \
+                                                              define(cudaErrorNotSupported, 801)                     \
+                                                                  define(cudaErrorStreamCaptureUnsupported, 900)     \
+                                                                      define(cudaErrorStreamCaptureInvalidated, 901) \
+                                                                          define(cudaErrorUnknown, 999)
 
 #define VGPU_ENUMERATOR(name, code) name = code,
 typedef enum cudaError { VGPU_ERRORS(VGPU_ENUMERATOR) } cudaError_t;
@@ -73,17 +77,33 @@ enum cudaStreamCaptureStatus {
   cudaStreamCaptureStatusActive,
   cudaStreamCaptureStatusInvalidated
 };
-enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal, cudaStreamCaptureModeThreadLocal, cudaStreamCaptureModeRelaxed };
-enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize = 8, cudaFuncAttributePreferredSharedMemoryCarveout };
+enum cudaStreamCaptureMode {
+  cudaStreamCaptureModeGlobal,
+  cudaStreamCaptureModeThreadLocal,
+  cudaStreamCaptureModeRelaxed
+};
+enum cudaFuncAttribute {
+  cudaFuncAttributeMaxDynamicSharedMemorySize = 8,
+  cudaFuncAttributePreferredSharedMemoryCarveout
+};
 enum cudaSharedCarveout {
   cudaSharedmemCarveoutDefault = -1,
   cudaSharedmemCarveoutMaxL1,
   cudaSharedmemCarveoutMaxShared = 100
 };
-enum cudaFuncCache { cudaFuncCachePreferNone, cudaFuncCachePreferShared, cudaFuncCachePreferL1, cudaFuncCachePreferEqual };
-enum cudaSharedMemConfig { cudaSharedMemBankSizeDefault, cudaSharedMemBankSizeFourByte, cudaSharedMemBankSizeEightByte };
+enum cudaFuncCache {
+  cudaFuncCachePreferNone,
+  cudaFuncCachePreferShared,
+  cudaFuncCachePreferL1,
+  cudaFuncCachePreferEqual
+};
+enum cudaSharedMemConfig {
+  cudaSharedMemBankSizeDefault,
+  cudaSharedMemBankSizeFourByte,
+  cudaSharedMemBankSizeEightByte
+};
 
-// _cuda/extensions/properties.py has their values.
+// _cuda/extensions/runtime/properties.py has their values.
 enum cudaDeviceAttr {
   cudaDevAttrMaxThreadsPerBlock = 1,
   cudaDevAttrMaxBlockDimX,

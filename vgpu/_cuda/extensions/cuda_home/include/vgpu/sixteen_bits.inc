@@ -72,9 +72,11 @@ inline VGPU_ONE VGPU_NAMED(__ushort_as_, )(unsigned short bits) { return VGPU_RA
 
 #define VGPU_FROM(mode, name, T) \
   inline VGPU_ONE VGPU_NAMED(__##name##2, _##mode)(T value) { return VGPU_NARROW(value, vgpu::Rounding::mode); }
-#define VGPU_BOTH_WAYS(mode, name, T) \
-  VGPU_FROM(mode, name, T)            \
-  inline T VGPU_NAMED(__, 2##name##_##mode)(VGPU_ONE value) { return vgpu::to_integer<T, vgpu::Rounding::mode>(VGPU_WIDE(value)); }
+#define VGPU_BOTH_WAYS(mode, name, T)                                   \
+  VGPU_FROM(mode, name, T)                                              \
+  inline T VGPU_NAMED(__, 2##name##_##mode)(VGPU_ONE value) {           \
+    return vgpu::to_integer<T, vgpu::Rounding::mode>(VGPU_WIDE(value)); \
+  }
 VGPU_FOR_ROUNDINGS(VGPU_FROM, float, float)
 VGPU_FOR_ROUNDINGS(VGPU_BOTH_WAYS, short, short)
 VGPU_FOR_ROUNDINGS(VGPU_BOTH_WAYS, ushort, unsigned short)
@@ -86,39 +88,41 @@ VGPU_FOR_ROUNDINGS(VGPU_BOTH_WAYS, ull, unsigned long long)
 #undef VGPU_FROM
 
 // Each result is computed in double, and rounded once.
-#define VGPU_UNARY(name, pair_name, result)                                   \
-  inline VGPU_ONE name(VGPU_ONE x) {                                               \
-    const double a = VGPU_WIDE(x);                                            \
-    return VGPU_NARROW(result);                                               \
-  }                                                                      \
+#define VGPU_UNARY(name, pair_name, result) \
+  inline VGPU_ONE name(VGPU_ONE x) {        \
+    const double a = VGPU_WIDE(x);          \
+    return VGPU_NARROW(result);             \
+  }                                         \
   inline VGPU_TWO pair_name(VGPU_TWO x) { return {name(x.x), name(x.y)}; }
-#define VGPU_BINARY(name, pair_name, result)                                  \
-  inline VGPU_ONE name(VGPU_ONE x, VGPU_ONE y) {                                        \
-    const double a = VGPU_WIDE(x), b = VGPU_WIDE(y);                               \
-    return VGPU_NARROW(result);                                               \
-  }                                                                      \
+#define VGPU_BINARY(name, pair_name, result)         \
+  inline VGPU_ONE name(VGPU_ONE x, VGPU_ONE y) {     \
+    const double a = VGPU_WIDE(x), b = VGPU_WIDE(y); \
+    return VGPU_NARROW(result);                      \
+  }                                                  \
   inline VGPU_TWO pair_name(VGPU_TWO x, VGPU_TWO y) { return {name(x.x, y.x), name(x.y, y.y)}; }
-#define VGPU_FUSED(suffix, result)                                            \
-  inline VGPU_ONE __hfma##suffix(VGPU_ONE x, VGPU_ONE y, VGPU_ONE z) {                       \
-    const double a = double(VGPU_WIDE(x)) * VGPU_WIDE(y) + VGPU_WIDE(z);                \
-    return VGPU_NARROW(result);                                               \
-  }                                                                      \
-  inline VGPU_TWO __hfma2##suffix(VGPU_TWO x, VGPU_TWO y, VGPU_TWO z) {                      \
+#define VGPU_FUSED(suffix, result)                                         \
+  inline VGPU_ONE __hfma##suffix(VGPU_ONE x, VGPU_ONE y, VGPU_ONE z) {     \
+    const double a = double(VGPU_WIDE(x)) * VGPU_WIDE(y) + VGPU_WIDE(z);   \
+    return VGPU_NARROW(result);                                            \
+  }                                                                        \
+  inline VGPU_TWO __hfma2##suffix(VGPU_TWO x, VGPU_TWO y, VGPU_TWO z) {    \
     return {__hfma##suffix(x.x, y.x, z.x), __hfma##suffix(x.y, y.y, z.y)}; \
   }
-#define VGPU_ARITHMETIC(name, sign)                     \
-  VGPU_BINARY(__h##name, __h##name##2, a sign b)        \
+#define VGPU_ARITHMETIC(name, sign)                      \
+  VGPU_BINARY(__h##name, __h##name##2, a sign b)         \
   VGPU_BINARY(__h##name##_rn, __h##name##2_rn, a sign b) \
   VGPU_BINARY(__h##name##_sat, __h##name##2_sat, std::fmin(std::fmax(a sign b, 0), 1))
-#define VGPU_COMPARISON(name, result)                                                                         \
-  inline bool __h##name(VGPU_ONE x, VGPU_ONE y) {                                                                  \
-    const float a = VGPU_WIDE(x), b = VGPU_WIDE(y);                                                                \
-    return result;                                                                                       \
-  }                                                                                                      \
-  inline VGPU_TWO __h##name##2(VGPU_TWO x, VGPU_TWO y) { return {VGPU_NARROW(__h##name(x.x, y.x)), VGPU_NARROW(__h##name(x.y, y.y))}; } \
-  inline bool __hb##name##2(VGPU_TWO x, VGPU_TWO y) { return __h##name(x.x, y.x) && __h##name(x.y, y.y); }         \
-  inline unsigned __h##name##2_mask(VGPU_TWO x, VGPU_TWO y) {                                                      \
-    return __h##name(x.x, y.x) * 0xffffu | __h##name(x.y, y.y) * 0xffff0000u;                            \
+#define VGPU_COMPARISON(name, result)                                                                      \
+  inline bool __h##name(VGPU_ONE x, VGPU_ONE y) {                                                          \
+    const float a = VGPU_WIDE(x), b = VGPU_WIDE(y);                                                        \
+    return result;                                                                                         \
+  }                                                                                                        \
+  inline VGPU_TWO __h##name##2(VGPU_TWO x, VGPU_TWO y) {                                                   \
+    return {VGPU_NARROW(__h##name(x.x, y.x)), VGPU_NARROW(__h##name(x.y, y.y))};                           \
+  }                                                                                                        \
+  inline bool __hb##name##2(VGPU_TWO x, VGPU_TWO y) { return __h##name(x.x, y.x) && __h##name(x.y, y.y); } \
+  inline unsigned __h##name##2_mask(VGPU_TWO x, VGPU_TWO y) {                                              \
+    return __h##name(x.x, y.x) * 0xffffu | __h##name(x.y, y.y) * 0xffff0000u;                              \
   }
 
 VGPU_ARITHMETIC(add, +)
@@ -152,7 +156,7 @@ VGPU_UNARY(hfloor, h2floor, std::floor(a))
 VGPU_UNARY(htrunc, h2trunc, std::trunc(a))
 VGPU_UNARY(hrint, h2rint, std::nearbyint(a))
 VGPU_COMPARISON(eq, a == b)
-VGPU_COMPARISON(ne, a < b || a > b)
+VGPU_COMPARISON(ne, a<b || a> b)
 VGPU_COMPARISON(lt, a < b)
 VGPU_COMPARISON(le, a <= b)
 VGPU_COMPARISON(gt, a > b)
@@ -173,9 +177,9 @@ inline bool __hisnan(VGPU_ONE x) { return std::isnan(VGPU_WIDE(x)); }
 inline VGPU_TWO __hisnan2(VGPU_TWO x) { return {VGPU_NARROW(__hisnan(x.x)), VGPU_NARROW(__hisnan(x.y))}; }
 inline int __hisinf(VGPU_ONE x) { return std::isinf(VGPU_WIDE(x)) ? (VGPU_WIDE(x) < 0 ? -1 : 1) : 0; }
 
-#define VGPU_OPERATOR(T, sign, name)                                              \
-  inline T operator sign(const T& x, const T& y) { return name(x, y); }      \
-  inline T& operator sign##=(T & x, const T & y) { return x = name(x, y); }
+#define VGPU_OPERATOR(T, sign, name)                                    \
+  inline T operator sign(const T& x, const T& y) { return name(x, y); } \
+  inline T& operator sign## = (T & x, const T& y) { return x = name(x, y); }
 #define VGPU_RELATION(T, sign, name) \
   inline bool operator sign(const T& x, const T& y) { return name(x, y); }
 

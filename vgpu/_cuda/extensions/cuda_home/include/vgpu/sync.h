@@ -26,9 +26,9 @@ inline unsigned thread_rank() { return (threadIdx.z * blockDim.y + threadIdx.y) 
 inline int lane() { return thread_rank() % warpSize; }
 
 template <size_t nbytes>
-using Bits = std::conditional_t<
-    nbytes == 8, uint64_t,
-    std::conditional_t<nbytes == 4, uint32_t, std::conditional_t<nbytes == 2, uint16_t, uint8_t>>>;
+using Bits =
+    std::conditional_t<nbytes == 8, uint64_t,
+                       std::conditional_t<nbytes == 4, uint32_t, std::conditional_t<nbytes == 2, uint16_t, uint8_t>>>;
 
 template <class T>
 T shuffle(unsigned mask, T value, int source) {
@@ -82,28 +82,28 @@ inline int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote
 inline int __all_sync(unsigned mask, int vote) { return __ballot_sync(mask, !vote) == 0; }
 inline int __uni_sync(unsigned mask, int vote) { return __all_sync(mask, vote) | !__any_sync(mask, vote); }
 
-#define VGPU_SHUFFLES(T)                                                               \
-  inline T __shfl_sync(unsigned mask, T value, int index, int width = 32) {            \
-    return vgpu::shuffle(mask, value, vgpu::lane_at(index, width));                    \
-  }                                                                                    \
-  inline T __shfl_up_sync(unsigned mask, T value, unsigned delta, int width = 32) {    \
-    return vgpu::shuffle(mask, value, vgpu::lane_above(delta, width));                 \
-  }                                                                                    \
-  inline T __shfl_down_sync(unsigned mask, T value, unsigned delta, int width = 32) {  \
-    return vgpu::shuffle(mask, value, vgpu::lane_below(delta, width));                 \
-  }                                                                                    \
-  inline T __shfl_xor_sync(unsigned mask, T value, int bits, int width = 32) {         \
-    return vgpu::shuffle(mask, value, vgpu::lane_across(bits, width));                 \
+#define VGPU_SHUFFLES(T)                                                              \
+  inline T __shfl_sync(unsigned mask, T value, int index, int width = 32) {           \
+    return vgpu::shuffle(mask, value, vgpu::lane_at(index, width));                   \
+  }                                                                                   \
+  inline T __shfl_up_sync(unsigned mask, T value, unsigned delta, int width = 32) {   \
+    return vgpu::shuffle(mask, value, vgpu::lane_above(delta, width));                \
+  }                                                                                   \
+  inline T __shfl_down_sync(unsigned mask, T value, unsigned delta, int width = 32) { \
+    return vgpu::shuffle(mask, value, vgpu::lane_below(delta, width));                \
+  }                                                                                   \
+  inline T __shfl_xor_sync(unsigned mask, T value, int bits, int width = 32) {        \
+    return vgpu::shuffle(mask, value, vgpu::lane_across(bits, width));                \
   }
 
-#define VGPU_LANE_OPS(T)                                                                                  \
-  VGPU_SHUFFLES(T)                                                                                        \
-  inline unsigned __match_any_sync(unsigned mask, T value) {                                              \
+#define VGPU_LANE_OPS(T)                                                                                    \
+  VGPU_SHUFFLES(T)                                                                                          \
+  inline unsigned __match_any_sync(unsigned mask, T value) {                                                \
     return vgpu::sync_warp(vgpu::WarpOp::match, mask, __builtin_bit_cast(vgpu::Bits<sizeof(T)>, value), 0); \
-  }                                                                                                       \
-  inline unsigned __match_all_sync(unsigned mask, T value, int* all_match) {                              \
-    const unsigned alike = __match_any_sync(mask, value);                                                 \
-    return (*all_match = alike == __ballot_sync(mask, 1)) ? mask : 0;                                     \
+  }                                                                                                         \
+  inline unsigned __match_all_sync(unsigned mask, T value, int* all_match) {                                \
+    const unsigned alike = __match_any_sync(mask, value);                                                   \
+    return (*all_match = alike == __ballot_sync(mask, 1)) ? mask : 0;                                       \
   }
 
 VGPU_LANE_OPS(int)
@@ -117,9 +117,9 @@ VGPU_LANE_OPS(double)
 #undef VGPU_LANE_OPS
 
 #if __CUDA_ARCH__ >= 800
-#define VGPU_REDUCTION(name, T, result)                                       \
-  inline T __reduce_##name##_sync(unsigned mask, T value) {                   \
-    return vgpu::fold_lanes(mask, value, [](T a, T b) { return result; });    \
+#define VGPU_REDUCTION(name, T, result)                                    \
+  inline T __reduce_##name##_sync(unsigned mask, T value) {                \
+    return vgpu::fold_lanes(mask, value, [](T a, T b) { return result; }); \
   }
 VGPU_REDUCTION(add, int, a + b)
 VGPU_REDUCTION(add, unsigned, a + b)
@@ -127,7 +127,7 @@ VGPU_REDUCTION(min, int, a < b ? a : b)
 VGPU_REDUCTION(min, unsigned, a < b ? a : b)
 VGPU_REDUCTION(max, int, a < b ? b : a)
 VGPU_REDUCTION(max, unsigned, a < b ? b : a)
-VGPU_REDUCTION(and, unsigned, a & b)
+VGPU_REDUCTION(and, unsigned, a& b)
 VGPU_REDUCTION(or, unsigned, a | b)
 VGPU_REDUCTION(xor, unsigned, a ^ b)
 #undef VGPU_REDUCTION

@@ -11,11 +11,11 @@ struct complex : std::complex<T> {
   complex(const std::complex<T>& other) : std::complex<T>(other) {}
 };
 
-#define VGPU_FROM_STD(name)                                                        \
-  template <class... Numbers>                                                      \
-  auto name(const Numbers&... numbers) {                                           \
-    const auto result = std::name(numbers...);                                     \
-    return complex<typename decltype(result)::value_type>(result);                 \
+#define VGPU_FROM_STD(name)                                        \
+  template <class... Numbers>                                      \
+  auto name(const Numbers&... numbers) {                           \
+    const auto result = std::name(numbers...);                     \
+    return complex<typename decltype(result)::value_type>(result); \
   }
 VGPU_FROM_STD(acos)
 VGPU_FROM_STD(acosh)

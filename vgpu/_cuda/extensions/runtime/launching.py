@@ -9,7 +9,8 @@ import torch
 from vgpu._cuda import cards, errors
 from vgpu._cuda.device_code import launch as launches
 from vgpu._cuda.device_code.launch import Buffer, Coverage, Launch
-from vgpu._cuda.extensions import addresses, findings, native, operands, properties, streams, toolkit
+from vgpu._cuda.extensions import toolkit
+from vgpu._cuda.extensions.runtime import addresses, findings, native, operands, properties, streams
 from vgpu._cuda.graphs import capture
 
 peers: set[tuple[int, int]] = set()  # a card, and one whose memory it has been allowed to use
@@ -40,25 +41,36 @@ def check_limits(call: Call) -> None:
 
     # CUDA 13 calls a bad configuration an invalid argument.
     bad_size = errors.INVALID_CONFIGURATION if toolkit.cuda_version() < (13, 0) else errors.INVALID_VALUE
-    for what, size, largest in (("grid", call.grid, properties.LARGEST_GRID), ("block", call.block, properties.LARGEST_BLOCK)):
+    for what, size, largest in (
+        ("grid", call.grid, properties.LARGEST_GRID),
+        ("block", call.block, properties.LARGEST_BLOCK),
+    ):
         if not all(0 < length <= most for length, most in zip(size, largest, strict=True)):
             raise refuse(bad_size, f"the {what} {size}, which must be from (1, 1, 1) to {largest}")
     if (threads := math.prod(call.block)) > properties.MOST_THREADS:
         raise refuse(bad_size, f"{threads} threads in a block, and the most is {properties.MOST_THREADS}")
     if threads > call.kernel.max_threads:
-        raise refuse(errors.INVALID_VALUE, f"{threads} threads in a block, past its __launch_bounds__ of {call.kernel.max_threads}")
+        raise refuse(
+            errors.INVALID_VALUE,
+            f"{threads} threads in a block, past its __launch_bounds__ of {call.kernel.max_threads}",
+        )
     allowed = properties.DEFAULT_SHARED if call.kernel.max_dynamic_shared < 0 else call.kernel.max_dynamic_shared
     if call.shared > allowed:
-        raise refuse(errors.INVALID_VALUE, f"{call.shared} bytes of dynamic shared memory, and more than {allowed} need cudaFuncSetAttribute")
+        raise refuse(
+            errors.INVALID_VALUE,
+            f"{call.shared} bytes of dynamic shared memory, and more than {allowed} need cudaFuncSetAttribute",
+        )
     if call.is_cooperative and math.prod(call.grid) > call.resident_blocks:
-        raise refuse(errors.COOPERATIVE_TOO_LARGE, f"{math.prod(call.grid)} blocks, and {call.resident_blocks} fit the card at once")
+        raise refuse(
+            errors.COOPERATIVE_TOO_LARGE,
+            f"{math.prod(call.grid)} blocks, and {call.resident_blocks} fit the card at once",
+        )
 
 
-def _typed_buffers(call: Call, work: Launch) -> tuple[list[Buffer], list[Buffer]]:
-    """Those that pointer parameters are sure to point to: all, and the ones that they may write."""
-    pointers = [each for each in operands.in_arguments(call.kernel, call.arguments) if each.flags]
-    found = [(each, buffer) for each in pointers if (buffer := work.find(each.address))]
-    return [buffer for _, buffer in found], [buffer for each, buffer in found if not each.flags & native.TO_CONSTANT]
+def _pointed_to(call: Call, work: Launch) -> list[tuple[operands.Pointer, Buffer]]:
+    """By the arguments themselves."""
+    pointers = operands.in_arguments(call.kernel, call.arguments)
+    return [(pointer, buffer) for pointer in pointers if (buffer := work.find(pointer.address))]
 
 
 def _execute(call: Call, work: Launch) -> native.Job:
@@ -89,8 +101,8 @@ def _execute(call: Call, work: Launch) -> native.Job:
     if not call.kernel.is_checked:  # then nothing is known but the parameters' types
         for buffer in buffers:
             buffer.read, buffer.coverage = range(buffer.start, buffer.end), Coverage.SOME
-        for buffer in _typed_buffers(call, work)[1]:
-            buffer.written = buffer.read
+        for pointer, buffer in _pointed_to(call, work):
+            buffer.written = buffer.written if pointer.flags & native.TO_CONSTANT else buffer.read
     return job
 
 
@@ -112,8 +124,7 @@ def _dry_run(call: Call, work: Launch) -> None:
                     return launches.mark_skipped(written, fill=False)
     except launches.UnmaterializedError:
         pass
-    pointers = list(operands.in_arguments(call.kernel, call.arguments))
-    found = [(each, buffer) for each in pointers if (buffer := work.find(each.address))]
+    found = _pointed_to(call, work)
     tensors = {buffer: operands.tensor_of(buffer) for _, buffer in found}
     written = [tensors[buffer] for each, buffer in found if not each.flags & native.TO_CONSTANT]
     launches.skip(call.name, list(tensors.values()), written, coverage=Coverage.SOME)
@@ -134,6 +145,8 @@ def submit(call: Call, stream: int) -> None:
     with streams.using(stream):
         if (graph := capture.current()) is None:
             return _run(call)
-        buffers, written = _typed_buffers(call, Launch(call.name, 0, 0))
-        tensors = {buffer: operands.tensor_of(buffer) for buffer in buffers}
-        graph.add_call(lambda _: lambda: _run(call), list(tensors.values()), [tensors[each] for each in written])
+        # The graph learns only of sure inputs, and of no write: a guess would give false alarms at each replay.
+        found = _pointed_to(call, Launch(call.name, 0, 0))
+        graph.add_call(
+            lambda _: lambda: _run(call), [operands.tensor_of(buffer) for each, buffer in found if each.flags]
+        )

@@ -6,8 +6,8 @@ import torch
 
 from vgpu._cuda import errors
 from vgpu._cuda.device_code import launch
-from vgpu._cuda.extensions import addresses, native, streams
-from vgpu._cuda.extensions.addresses import write
+from vgpu._cuda.extensions.runtime import addresses, native, streams
+from vgpu._cuda.extensions.runtime.addresses import write
 from vgpu._cuda.graphs import capture
 from vgpu._cuda.runtime import host_allocator
 
@@ -72,13 +72,15 @@ def copy(
         return
     to = _rows(target, target_pitch, width, height, kind in (_TO_DEVICE, _ON_DEVICE))
     data = _rows(source, source_pitch, width, height, kind in (_TO_HOST, _ON_DEVICE))
-    if data.is_cuda and to.is_cpu and launch.is_dry_run():
+    if data.is_cuda and to.is_cpu and kind != _ON_DEVICE and launch.is_dry_run():
         launch.note_read_by_host(data)
     # A copy from or to memory that is not pinned is over when it returns, even if it is asynchronous.
     may_overlap = all(each.is_cuda or addresses.pinned(each.data_ptr()) for each in (to, data))
     with streams.using(stream[0] if stream else 0):
         if to.is_cpu and data.is_cpu and (graph := capture.current()) is not None:
-            return graph.defer(torch.Tensor.copy_, (to, data if _is_variable(source) or may_overlap else data.clone()), [to])
+            return graph.defer(
+                torch.Tensor.copy_, (to, data if _is_variable(source) or may_overlap else data.clone()), [to]
+            )
         to.copy_(data, non_blocking=bool(stream) and may_overlap)
 
 

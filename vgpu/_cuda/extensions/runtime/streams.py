@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from vgpu._cuda import errors
-from vgpu._cuda.extensions.addresses import write
+from vgpu._cuda.extensions.runtime.addresses import write
 from vgpu._cuda.graphs import capture
 
 _DEFAULTS = (0, 1, 2)  # also cudaStreamLegacy and cudaStreamPerThread

@@ -1,7 +1,7 @@
 """Marks where a function's branches and loops begin and end, so that lanes in lockstep can meet again there."""
 
-from vgpu._cuda.extensions import tokens
-from vgpu._cuda.extensions.tokens import Edits, Token
+from vgpu._cuda.extensions.compiler import tokens
+from vgpu._cuda.extensions.compiler.tokens import Edits, Token
 
 _OPEN, _CLOSE = "{ ::vgpu::Construct vgpu_construct;", "}"
 _LOOPS = ("for", "while")

@@ -10,7 +10,8 @@ import warnings
 from typing import Any, NamedTuple
 
 from vgpu._cuda import errors
-from vgpu._cuda.extensions import native, toolkit
+from vgpu._cuda.extensions import toolkit
+from vgpu._cuda.extensions.runtime import native
 from vgpu._warnings import RaceWarning
 from vgpu.bridge._build import find_torch
 

@@ -8,13 +8,14 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from vgpu._cuda.extensions import constructs, declarations, shared_variables, tokens
-from vgpu._cuda.extensions.declarations import BOUNDS, Function
-from vgpu._cuda.extensions.tokens import Edits, Token
+from vgpu._cuda.extensions.compiler import constructs, declarations, shared_variables, tokens
+from vgpu._cuda.extensions.compiler.declarations import BOUNDS, Function
+from vgpu._cuda.extensions.compiler.tokens import Edits, Token
 
 _KERNEL, _DEVICE = "__vgpu_global__", "__vgpu_device__"
 _SIGNS = re.compile(
-    rf'^\# \d+ ".*"(?P<flags>.*)|^\#.*|{tokens.STRING}|\d\'\w|(?P<sign>__vgpu_(?:global|device|shared|bounds)__|<<\s*<)',
+    rf'^\# \d+ ".*"(?P<flags>.*)|^\#.*|{tokens.STRING}|\d\'\w'
+    r"|(?P<sign>__vgpu_(?:global|device|shared|bounds)__|<<\s*<)",
     re.MULTILINE,
 )
 _REPLACED = {"printf", "__assert_fail", "memcpy", "memset", "malloc"}
@@ -143,7 +144,9 @@ class _Translation:
             elif token.text in _ASSEMBLY:
                 self._assembly(body[position:])
             elif token.text == shared_variables.KEYWORD:
-                declared_at.update((each.name, token.start) for each in shared_variables.declare(token, edits, is_local=True))
+                declared_at.update(
+                    (each.name, token.start) for each in shared_variables.declare(token, edits, is_local=True)
+                )
         if outer := self._outer_shared.keys() & {token.text for token in body}:
             outer -= {token.text for token in function.parameters} | declared_at.keys()
             edits.after(body[0], " ".join(self._outer_shared[name].binding for name in sorted(outer)) + " {")

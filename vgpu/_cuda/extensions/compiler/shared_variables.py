@@ -3,8 +3,8 @@
 import itertools
 from typing import NamedTuple
 
-from vgpu._cuda.extensions import declarations, tokens
-from vgpu._cuda.extensions.tokens import Edits, Token
+from vgpu._cuda.extensions.compiler import declarations, tokens
+from vgpu._cuda.extensions.compiler.tokens import Edits, Token
 
 KEYWORD = "__vgpu_shared__"
 

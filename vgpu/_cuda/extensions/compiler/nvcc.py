@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vgpu import _machine
-from vgpu._cuda.extensions import refusals, toolkit
-from vgpu._cuda.extensions.translation import translate
+from vgpu._cuda.extensions import toolkit
+from vgpu._cuda.extensions.compiler import host_headers, refusals
+from vgpu._cuda.extensions.compiler.translation import translate
 from vgpu.bridge._build import find_torch
 from vgpu.bridge._compiler import find_compiler
 
@@ -33,8 +34,8 @@ _HOST_FLAGS = ("-D", "-U", "-I", "-fopenmp", "-fvisibility", "-march", "-mavx", 
 
 # Kernels pun types and overflow freely. An extension's functions bind to each other, so that they can be inlined.
 _FLAGS = """
-    -O2 -g1 -w -fPIC -fpermissive -fwrapv -fno-strict-aliasing -fno-math-errno -fno-plt -fno-semantic-interposition
-    -fno-show-column -fmax-errors=20
+    -O2 -g1 -fPIC -fpermissive -Wno-narrowing -fwrapv -fno-strict-aliasing -fno-math-errno -fno-plt
+    -fno-semantic-interposition -fno-show-column -fmax-errors=20
 """
 _CHECKS = """
     -fsanitize=thread,alignment,integer-divide-by-zero,float-cast-overflow,shift-exponent -fno-optimize-sibling-calls
@@ -119,7 +120,8 @@ class BuildError(Exception):
 def _run(arguments: list[str], source: str = "") -> str:
     options = {"capture_output": True, "encoding": "utf-8", "errors": "surrogateescape"}
     result = subprocess.run([*find_compiler(), *arguments], input=source, **options)  # type: ignore[call-overload]
-    if result.returncode:
+    # nvcc forgives much of what -fpermissive does, but not this.
+    if result.returncode or re.search(r"warning: invalid conversion .*-fpermissive", result.stderr):
         raise BuildError(result.stderr)
     return str(result.stdout)
 
@@ -136,13 +138,17 @@ def compile_object(command: Command) -> None:
         raise BuildError(refusal)
     flags = [*_FLAGS.split(), *_CHECKS.split() * toolkit.is_checked()]
     arguments = [*flags, *common, "-c", "-xc++-cpp-output", "-", "-o", str(command.output)]
+    source = host_headers.unoptimized(source, str(find_torch().folder))
     _run(arguments, translate(source, is_checked=toolkit.is_checked()))
 
 
 def main(arguments: Sequence[str]) -> int:
     if "--version" in arguments or "-V" in arguments:
         release = "{}.{}".format(*toolkit.cuda_version())
-        print(f"nvcc: vgpu's stand-in, which compiles for the host\nCuda compilation tools, release {release}, V{release}.0")
+        print(
+            "nvcc: vgpu's stand-in, which compiles for the host\n"
+            f"Cuda compilation tools, release {release}, V{release}.0"
+        )
         return 0
     command = parse(arguments)
     try:

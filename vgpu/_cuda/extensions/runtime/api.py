@@ -11,8 +11,8 @@ import torch
 
 from vgpu._backend import tracing
 from vgpu._cuda import cards, errors
-from vgpu._cuda.extensions import launching, memory, native, properties, streams
-from vgpu._cuda.extensions.addresses import write
+from vgpu._cuda.extensions.runtime import launching, memory, native, properties, streams
+from vgpu._cuda.extensions.runtime.addresses import write
 from vgpu._cuda.races import raising
 from vgpu.bridge._library import library
 
@@ -167,6 +167,6 @@ def connect() -> Any:
     cards.vram._handle.pad_blocks(2**63)
     native.runtime().vgpu_connect(library().vgpu_extension_services())
     atexit.register(native.runtime().vgpu_connect, None)  # a static object's destructor may call after Python is gone
-    kernels = torch._C._dispatch_library("IMPL", "_vgpu", "")
+    kernels: Any = torch._C._dispatch_library("IMPL", "_vgpu", "")
     kernels.impl("cuda_runtime_call", _PYTHON_KERNEL_KEY, _answer, False)
     return kernels

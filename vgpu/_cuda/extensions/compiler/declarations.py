@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from vgpu._cuda.extensions import tokens
-from vgpu._cuda.extensions.tokens import Token
+from vgpu._cuda.extensions.compiler import tokens
+from vgpu._cuda.extensions.compiler.tokens import Token
 
 BOUNDS = "__vgpu_bounds__"
 ATTRIBUTES = ("__attribute__", "alignas")

@@ -57,7 +57,9 @@ def blocks_per_multiprocessor(threads: int, shared: int) -> int:
     card = cards.profile
     reserved = (card.shared_kib << 10) - card.shared_memory_per_block
     by_threads = card.threads_per_multiprocessor // (math.ceil(threads / 32) * 32)
-    return min(by_threads, (card.shared_kib << 10) // max(shared + reserved, 1), _RESIDENT_BLOCKS.get(card.capability, 32))
+    return min(
+        by_threads, (card.shared_kib << 10) // max(shared + reserved, 1), _RESIDENT_BLOCKS.get(card.capability, 32)
+    )
 
 
 def check_device(index: int) -> None:

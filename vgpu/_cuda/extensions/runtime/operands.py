@@ -13,7 +13,7 @@ import torch
 
 from vgpu._cuda.device_code import launch
 from vgpu._cuda.device_code.launch import Buffer, Launch
-from vgpu._cuda.extensions import addresses, native
+from vgpu._cuda.extensions.runtime import addresses, native
 
 _LARGEST_SEARCHED = 1 << 20  # unless a parameter points to it, and has a type that can hold pointers
 _WORD = ctypes.sizeof(ctypes.c_void_p)
