@@ -68,6 +68,26 @@ extern "C" int launches(int* out) {
 }
 // clang-format on
 
+namespace inner {
+struct Side {
+  __host__ __device__ int number() const {
+#ifdef __CUDA_ARCH__
+    return 1;
+#else
+    return 2;
+#endif
+  }
+};
+}  // namespace inner
+__global__ void store_side(int* out) { *out = inner::Side().number(); }
+
+extern "C" int sides(int* out) {
+#ifndef __CUDA_ARCH__
+  store_side<<<1, 1>>>(out);
+#endif
+  return inner::Side().number();
+}
+
 __constant__ int tens[4];
 __device__ int ones[4] = {1, 2, 3, 4}, calls;
 __device__ int* target;

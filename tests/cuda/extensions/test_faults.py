@@ -1,6 +1,7 @@
 """Bugs that the checks catch. Where it is not obvious, a twin shows that the right code passes."""
 
 import re
+import runpy
 import warnings
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 import vgpu
 from tests.cuda.extensions.common import kernel, randn, warned, zeros
+from tests.helpers import ROOT
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -175,6 +177,13 @@ def test_doubts_warn(buggy, bug, words):
     assert [word for word in words if word not in texts[0]] == []
 
 
+def test_the_manuals_example():
+    with warned() as texts:
+        runpy.run_path(str(ROOT / "examples/missing_barrier.py"))
+    shown = (ROOT / "docs/cuda_extensions.md").read_text()
+    assert [line for line in re.sub(r"/\S+/kernel.cu", "kernel.cu", texts[0]).splitlines() if line not in shown] == []
+
+
 def test_a_filter_makes_a_race_an_error(buggy):
     with warnings.catch_warnings(), pytest.raises(vgpu.RaceWarning):
         warnings.simplefilter("error", vgpu.RaceWarning)
@@ -211,7 +220,7 @@ def test_a_float_for_a_float_parameter_warns():
         ("#include <mma.h>\nusing namespace nvcuda;\n__global__ void k() { wmma::fragment<int> a; }", "wmma"),
         ("#include <cutlass/gemm/device/gemm.h>\n__global__ void k() {}", "CUTLASS"),
         ("#include <cublas_v2.h>\nvoid f(cublasHandle_t h) { cublasDestroy(h); }\n__global__ void k() {}", "cuBLAS"),
-        ("#include <thrust/sort.h>\n__global__ void k() {}", "Thrust"),
+        ("#include <thrust/sort.h>\n__global__ void k() { thrust::sort(0, 0); }", "Thrust"),
         ("__global__ void j() {}\n__global__ void k() { j<<<1, 1>>>(); }", "dynamic parallelism"),
     ],
 )

@@ -23,6 +23,10 @@ def test_each_way_to_write_a_launch(library):
     assert out.tolist() == [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14]
 
 
+def test_the_host_and_the_device_each_take_their_side_of_cuda_arch(library):
+    assert (library.sides(pointer(out := zeros(1))), out.item()) == (2, 1)
+
+
 def test_constant_and_device_variables(library):
     assert library.symbols(pointer(out := zeros(4))) == 4
     assert out.tolist() == [11, 22, 33, 44]

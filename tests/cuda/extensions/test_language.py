@@ -283,6 +283,20 @@ def test_printf_comes_in_the_order_of_the_blocks(capfd):
     assert capfd.readouterr().out == "0 1.5 ok\n1 1.5 ok\n2 1.5 ok\n"
 
 
+def test_what_nvcc_forgives(both_modes):
+    source = """
+        typedef long long int64_t;
+        __device__ __noinline__ int has_no_return(int* out) { out[0] = 1; }
+        __global__ void k(int* out, double wide) {
+          has_no_return(out);
+          const int narrowed[] = {wide};
+          out[1] = narrowed[0];
+        }
+    """
+    kernel(source)(1, 1, out := zeros(2), 2.0)
+    assert out.tolist() == [1, 2]
+
+
 def test_a_thread_may_have_a_large_array():
     source = """
         __global__ void k(int* out, int n) {

@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import os
+import re
 import tempfile
 import warnings
 from pathlib import Path
@@ -99,6 +100,8 @@ def compile_kernel(
     includes = [*cpp_extension.include_paths("cuda"), *(cuda_include_dirs or ())]
     options = [*cpp_extension.COMMON_NVCC_FLAGS, *(f"-I{each}" for each in includes), *(nvcc_options or ())]
     command = nvcc.parse([*options, *[f"-arch=sm_{compute_capability}"] * bool(compute_capability)])
+    # NVRTC has no <stdint.h>, so its kernels define such types themselves. Here they are defined already.
+    kernel_source = re.sub(r"typedef [\w ]+ (u?int(8|16|32|64)_t|size_t) *;", "", kernel_source)
     text = f'{kernel_source}\nextern "C" {{ const void* vgpu_entry = (const void*)&{kernel_name}; }}\n'
     folder = cache_folder() / "kernels" / hashlib.sha256(text.encode()).hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)

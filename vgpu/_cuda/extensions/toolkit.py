@@ -38,6 +38,8 @@ _ALIASES = {
     """,
     "vgpu/library_types.h": """
         cublas.h cublasLt.h cublas_v2.h curand.h curand_kernel.h cusolverDn.h cusolver_common.h cusparse.h mma.h
+        cudnn.h cufft.h thrust/copy.h thrust/device_ptr.h thrust/device_vector.h thrust/execution_policy.h
+        thrust/functional.h thrust/host_vector.h thrust/reduce.h thrust/scan.h thrust/sequence.h thrust/sort.h
     """,
     "vgpu/thrust_complex.h": "thrust/complex.h",
     "vgpu/torch_allocator.h": "c10/cuda/CUDACachingAllocator.h",

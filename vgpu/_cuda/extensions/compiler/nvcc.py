@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vgpu import _machine
 from vgpu._cuda.extensions import toolkit
-from vgpu._cuda.extensions.compiler import host_headers, refusals
+from vgpu._cuda.extensions.compiler import host_headers, host_pass, refusals
 from vgpu._cuda.extensions.compiler.translation import translate
 from vgpu.bridge._build import find_torch
 from vgpu.bridge._compiler import find_compiler
@@ -33,9 +33,10 @@ _OPTIONS = {spelling: option for option, long in _SPELLINGS.items() for spelling
 _HOST_FLAGS = ("-D", "-U", "-I", "-fopenmp", "-fvisibility", "-march", "-mavx", "-mf", "-msse")
 
 # Kernels pun types and overflow freely. An extension's functions bind to each other, so that they can be inlined.
+# With -fsanitize=unreachable, a function that lacks its `return` comes back all the same, as it does with nvcc.
 _FLAGS = """
     -O2 -g1 -fPIC -fpermissive -Wno-narrowing -fwrapv -fno-strict-aliasing -fno-math-errno -fno-plt
-    -fno-semantic-interposition -fno-show-column -fmax-errors=20
+    -fno-semantic-interposition -fsanitize=unreachable -fno-show-column -fmax-errors=20
 """
 _CHECKS = """
     -fsanitize=thread,alignment,integer-divide-by-zero,float-cast-overflow,shift-exponent -fno-optimize-sibling-calls
@@ -95,7 +96,7 @@ def _include_flags(command: Command) -> list[str]:
 
 
 def _macros(command: Command) -> list[str]:
-    """One pass serves the host and the device, with the architecture whose code the card would run."""
+    """For the device's pass, with the architecture whose code the card would run."""
     major, minor = _machine.inherited().profile.capability
     own = 10 * major + minor
     architecture = 10 * max((each for each in command.architectures if each <= own), default=own)
@@ -126,18 +127,30 @@ def _run(arguments: list[str], source: str = "") -> str:
     return str(result.stdout)
 
 
+def _preprocess(command: Command, source: str) -> str:
+    # Tracking macros would put line markers in the middle of declarations.
+    flags = ["-E", "-w", "-ftrack-macro-expansion=0", "-include", "cuda_runtime.h", *_include_flags(command)]
+    flags += [f"-std={command.standard}", *_macros(command), *command.flags, "-xc++", source]
+    dependencies = ["-MD", "-MF", command.dependencies, "-MT", str(command.output)] if command.dependencies else []
+    text = _run(flags + dependencies)
+    return host_pass.merged(text, _run([*flags, "-U__CUDA_ARCH__"])) if host_pass.is_needed(text) else text
+
+
 def compile_object(command: Command) -> None:
-    common = [f"-std={command.standard}", *command.flags]
-    source = ""
-    if command.source:
-        dependencies = ["-MD", "-MF", command.dependencies, "-MT", str(command.output)] if command.dependencies else []
-        # Tracking macros would put line markers in the middle of declarations.
-        first = ["-E", "-w", "-ftrack-macro-expansion=0", "-include", "cuda_runtime.h", *_include_flags(command)]
-        source = _run([*first, *_macros(command), *common, *dependencies, "-xc++", command.source])
+    source = _preprocess(command, command.source) if command.source else ""
     if refusal := refusals.refuse_libraries(source):
         raise BuildError(refusal)
     flags = [*_FLAGS.split(), *_CHECKS.split() * toolkit.is_checked()]
-    arguments = [*flags, *common, "-c", "-xc++-cpp-output", "-", "-o", str(command.output)]
+    arguments = [
+        *flags,
+        f"-std={command.standard}",
+        *command.flags,
+        "-c",
+        "-xc++-cpp-output",
+        "-",
+        "-o",
+        str(command.output),
+    ]
     source = host_headers.unoptimized(source, str(find_torch().folder))
     _run(arguments, translate(source, is_checked=toolkit.is_checked()))
 

@@ -5,16 +5,18 @@ import re
 # What a missing header or an undeclared name belongs to.
 _FEATURES = {
     "CUTLASS": r"cutlass\b|cute\b",
-    "wmma": r"wmma\b",
+    "wmma": r"(nvcuda::)?wmma\b",
     "cuBLAS": r"cublas|CUBLAS_",
     "cuDNN": r"cudnn|CUDNN_",
     "cuFFT": r"cufft",
     "cuRAND": r"curand",
     "cuSOLVER": r"cusolver",
     "cuSPARSE": r"cusparse",
+    "cuComplex": r"cu(Float|Double)?Complex",
+    "NVTX's C interface": r"nvtx|nvToolsExt",
     "NCCL's C interface": r"nccl",
     "Thrust": r"thrust\b",
-    "libcu++": r"cuda/",
+    "libcu++": r"cuda(/|::|$)",
     "textures and surfaces": r"(tex|surf)[123]D|cuda(Texture|Surface|Array|ChannelFormat|ResourceDesc)|texture\b",
     "CUDA's driver API": r"cu[A-Z]|CU(result|context|device|module|function|tensorMap)",
     "this part of cub": r"cub\b",
@@ -27,6 +29,7 @@ _UNDECLARED = re.compile(
     r"error: '([\w:]+)'(?: in namespace '([\w:]+)')? (?:(?:was|has) not (?:been )?declared|does not name a"
     r"|is not a member of '([\w:]+)'|is not a namespace-name)"
 )
+_NO_MEMBER = re.compile(r"error: '(?:const |class |struct )*([\w:]+).*' has no member named")
 _QUOTES = str.maketrans("\u2018\u2019", "''")
 
 
@@ -35,8 +38,8 @@ def explain(output: str) -> str | None:
     for line in output.translate(_QUOTES).splitlines():
         if ours := _OURS.search(line):
             return f"{ours[1]}, in a CUDA extension. The compiler said:\n{output.strip()[-2000:]}"
-        missing = _MISSING_HEADER.search(line) or _UNDECLARED.search(line)
-        names = [part for name in missing.groups() if name for part in name.split("::")] if missing else []
+        missing = _MISSING_HEADER.search(line) or _UNDECLARED.search(line) or _NO_MEMBER.search(line)
+        names = [name for name in missing.groups() if name] if missing else []
         for feature, pattern in _FEATURES.items():
             if any(re.match(pattern, name) for name in names):
                 return f"vgpu does not support {feature}, in a CUDA extension. The compiler said:\n{line}"

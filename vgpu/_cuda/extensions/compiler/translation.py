@@ -15,7 +15,7 @@ from vgpu._cuda.extensions.compiler.tokens import Edits, Token
 _KERNEL, _DEVICE = "__vgpu_global__", "__vgpu_device__"
 _SIGNS = re.compile(
     rf'^\# \d+ ".*"(?P<flags>.*)|^\#.*|{tokens.STRING}|\d\'\w'
-    r"|(?P<sign>__vgpu_(?:global|device|shared|bounds)__|<<\s*<)",
+    r"|(?P<sign>__vgpu_(?:global|device|host|shared|bounds)__|(?<![(,:])(?<![(,] )__noinline__|<<\s*<)",
     re.MULTILINE,
 )
 _REPLACED = {"printf", "__assert_fail", "memcpy", "memset", "malloc"}
@@ -60,6 +60,8 @@ class _Translation:
             sign = Token(match["sign"], *match.span())
             if sign.text in (_KERNEL, _DEVICE):
                 self._function(sign, is_users)
+            elif sign.text in ("__vgpu_host__", "__noinline__"):  # the second is no macro: attributes have that name
+                self.edits.remove([sign])
             elif sign.text == BOUNDS:
                 self._launch_bounds(sign)
             elif sign.text != shared_variables.KEYWORD:

@@ -33,8 +33,11 @@ std::unique_ptr<Worker> take_worker() {
 void run_blocks(Run& run, Worker& worker) {
   const Kernel& kernel = *run.job.kernel;
   worker.scheduler.begin_launch(run), worker.shared.begin_launch(), worker.global.begin_launch(run.journal);
-  // A few blocks at a time would be faster, but a block may wait for any earlier one.
-  for (int64_t block; !run.is_stopping && (block = run.next_block++) < run.blocks;) {
+  // Neighbouring blocks mostly use neighbouring memory. In a grid that fits the card, a block may wait for any other.
+  const int64_t share = run.blocks > run.job.resident_blocks ? 32 : 1;
+  for (int64_t block = 0, end = 0; !run.is_stopping; ++block) {
+    if (block == end) block = run.next_block.fetch_add(share), end = block + share;
+    if (block >= run.blocks) break;
     is_in_lockstep = kernel.is_checked && (run.is_restart || __atomic_load_n(&kernel.needs_lockstep, __ATOMIC_RELAXED));
     worker.scheduler.order.begin_block(), worker.shared.begin_block();
     this_worker = &worker;

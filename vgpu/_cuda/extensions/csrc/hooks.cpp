@@ -127,6 +127,12 @@ EXPORT void __ubsan_handle_divrem_overflow(void*, void*, void*) {
       scheduler.finding(Finding::kFault, CALLER, "integer division by zero, which gives any value on a card"));
 }
 
+EXPORT void __ubsan_handle_builtin_unreachable(void*) {
+  if (!this_worker) throw std::logic_error("the host code of a CUDA extension has reached __builtin_unreachable()");
+  Scheduler& scheduler = this_worker->scheduler;
+  scheduler.fail(scheduler.finding(Finding::kTrap, CALLER, "a call of __builtin_unreachable()"));
+}
+
 EXPORT void __ubsan_handle_float_cast_overflow(void*, void*) {
   doubt(CALLER, "a float does not fit the integer that it is cast to. A card gives the nearest one, and vgpu may not");
 }

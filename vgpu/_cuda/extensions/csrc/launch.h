@@ -64,8 +64,8 @@ struct Launch {
 
   Job& job;
   const int64_t blocks;
-  std::atomic<int64_t> next_block = 0;
-  std::atomic<bool> is_stopping = false;
+  alignas(64) std::atomic<int64_t> next_block = 0;
+  alignas(64) std::atomic<bool> is_stopping = false;
   // Threads may then order their accesses by flags in memory, which the checks for races cannot follow.
   std::atomic<bool> has_fence = false;
 

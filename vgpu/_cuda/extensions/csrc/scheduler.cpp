@@ -29,7 +29,7 @@ void Scheduler::begin_launch(Launch& launch) {
   launch_ = &launch, blockDim = job.block, gridDim = job.grid;
   count_ = job.block.x * job.block.y * job.block.z, warp_count_ = (count_ + kWarp - 1) / kWarp;
   for (int i = 0; i < count_; ++i)
-    threads_[i].index = index_of(i, job.block), threads_[i].depth = threads_[i].spins = 0;
+    indices_[i] = index_of(i, job.block), threads_[i].depth = threads_[i].spins = 0;
   std::memcpy(stacks_.bytes(), job.arguments, job.kernel->argument_bytes);
   free_stacks_.resize(count_);
   std::iota(free_stacks_.rbegin(), free_stacks_.rend(), 0);
@@ -51,15 +51,16 @@ void Scheduler::run_threads() {
   const auto run = launch_->job.kernel->run;
   const char* arguments = stacks_.bytes();
   do {
-    become(started_++);
+    const unsigned thread = started_++;
+    become(thread);
     run(arguments);
-    warps_[current_ / kWarp].alive &= ~(1u << current_ % kWarp);
+    warps_[thread / kWarp].alive &= ~(1u << thread % kWarp);
   } while (started_ < count_ && !is_ready());
   free_stacks_.push_back(stack);  // the next fiber to start needs another to wait first, so this one is off it by then
   pass_on(finished_);
 }
 
-inline void Scheduler::become(int thread) { current_ = thread, threadIdx = threads_[thread].index; }
+inline void Scheduler::become(int thread) { current_ = thread, threadIdx = indices_[thread]; }
 
 inline void Scheduler::wait() { pass_on(threads_[current_].context); }
 

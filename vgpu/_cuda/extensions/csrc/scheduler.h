@@ -62,7 +62,6 @@ class Scheduler {
 
   struct Thread {
     Context context;
-    uint3 index;
     int depth, turn;  // in lockstep
     unsigned spins;
     // What it waits for.
@@ -103,6 +102,7 @@ class Scheduler {
   std::vector<int> free_stacks_;
   Context worker_, fresh_, finished_;
   Thread threads_[kMostThreads];
+  uint3 indices_[kMostThreads];
   Warp warps_[kMostThreads / kWarp];
   uint16_t ready_[kMostThreads];
   unsigned ready_begin_, ready_end_, idle_rounds_;

@@ -5,6 +5,7 @@
 // The translator looks for these names.
 #define __global__ __vgpu_global__
 #define __device__ __vgpu_device__
+#define __host__ __vgpu_host__
 #define __shared__ __vgpu_shared__
 #define __launch_bounds__(...) __vgpu_bounds__(__VA_ARGS__)
 #define __restrict__  // the host's compiler would keep such a value across a barrier
@@ -13,10 +14,10 @@
 #else
 #define __global__
 #define __device__
+#define __host__
 #define __shared__
 #define __launch_bounds__(...)
 #endif
-#define __host__
 #define __constant__
 #define __managed__
 #define __grid_constant__

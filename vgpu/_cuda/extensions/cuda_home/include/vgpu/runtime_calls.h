@@ -77,6 +77,10 @@ cudaError_t cudaHostGetDevicePointer(T** address, void* host, unsigned) {
   return *address = (T*)host, cudaSuccess;
 }
 inline cudaError_t cudaFree(void* address) { return vgpu::ask("free", address); }
+template <class... Rest>
+cudaError_t cudaMemPrefetchAsync(const void*, size_t, Rest...) {
+  return cudaSuccess;
+}
 inline cudaError_t cudaFreeHost(void* address) { return cudaFree(address); }
 inline cudaError_t cudaFreeAsync(void* address, cudaStream_t stream) { return vgpu::ask("free", address, stream); }
 inline cudaError_t cudaHostRegister(void* address, size_t nbytes, unsigned flags) {

@@ -5,6 +5,10 @@
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAStream.h>
 
+namespace c10::cuda {
+using c10::CaptureId_t, c10::MempoolId_t;
+}
+
 namespace c10::cuda::CUDACachingAllocator {
 
 inline void* raw_alloc_with_stream(size_t nbytes, cudaStream_t stream) {
