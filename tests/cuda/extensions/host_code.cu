@@ -214,6 +214,7 @@ __global__ void block_kernel(const int* values, int* out, int count) {
     Scan::TempStorage scan;
     typename Reduce::TempStorage reduce;
   } storage;
+  static_assert(sizeof(Load::TempStorage) % 16 == 0 && sizeof(Store::TempStorage) >= 96 * 4 * sizeof(int));
   int items[4], total;
   Load(storage.load).Load(values, items, count, 0);
   __syncthreads();

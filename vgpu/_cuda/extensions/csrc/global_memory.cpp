@@ -11,11 +11,11 @@ namespace {
 
 constexpr size_t kMostChunks = 2048;  // 32 MiB of stores, which take three times that
 
-// A plain store to a word of global memory.
+// The last store to a word of global memory. `bytes` are those of a plain one, and none for an atomic.
 struct Mark {
-  uint64_t bytes : 4, thread : 10, time : 18, block : 32;  // the time is from the block's start
+  uint64_t is_stored : 1, bytes : 4, thread : 10, time : 17, block : 32;  // the time is from the block's start
 };
-constexpr Stamp kLatestTime = (1 << 18) - 1;
+constexpr Stamp kLatestTime = (1 << 17) - 1;
 
 unsigned bytes_in_word(size_t offset, size_t nbytes) {
   return ((1 << std::min<size_t>(nbytes, 4)) - 1) << offset % 4 & 15;
@@ -88,11 +88,12 @@ Journal::Chunk* Journal::open_chunk(Area& area, size_t number) {
   return area.chunks[number] = chunk;
 }
 
-// Only the bytes that differ are written, since some of a library's segment is read-only.
+// Only the words that the launch has stored, since another of the host's threads may be using the rest.
 void Journal::undo() {
   for (const auto& [range, chunk] : opened_) {
     for (size_t i = 0; i < range.nbytes; ++i) {
-      if (range.address[i] != chunk->old_bytes[i]) const_cast<char*>(range.address)[i] = chunk->old_bytes[i];
+      if (std::bit_cast<Mark>(chunk->stores[i / 4]).is_stored)
+        const_cast<char*>(range.address)[i] = chunk->old_bytes[i];
     }
   }
 }
@@ -185,7 +186,7 @@ inline void GlobalMemory::note_store(const Access& access, Journal::Area& area) 
     Journal::Chunk* chunk = area.chunks[offset / Journal::kChunkBytes].load(std::memory_order_acquire);
     if (!chunk && !(chunk = journal_->open_chunk(area, offset / Journal::kChunkBytes))) return;
     const bool is_plain = !access.manner && time <= kLatestTime;
-    const Mark mark{is_plain ? bytes_in_word(offset, end - offset) : 0, unsigned(scheduler_.thread()), time,
+    const Mark mark{true, is_plain ? bytes_in_word(offset, end - offset) : 0, unsigned(scheduler_.thread()), time,
                     uint32_t(scheduler_.block())};
     __atomic_store_n(&chunk->stores[offset % Journal::kChunkBytes / 4], std::bit_cast<uint64_t>(mark),
                      __ATOMIC_RELAXED);

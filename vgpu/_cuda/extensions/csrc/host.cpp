@@ -28,7 +28,7 @@ int launch_with(Kernel& kernel, const char* arguments, const Configuration& c, b
 }  // namespace
 
 int call(const char* function, const int64_t* arguments, size_t count) {
-  const int code = bridge ? bridge->call(function, arguments, count) : cudaErrorCudartUnloading;
+  const int code = bridge ? bridge->call(function, arguments, count) : int{cudaErrorCudartUnloading};
   if (code) error = code;
   return code;
 }

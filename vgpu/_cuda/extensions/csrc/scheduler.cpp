@@ -28,8 +28,7 @@ void Scheduler::begin_launch(Launch& launch) {
   const Job& job = launch.job;
   launch_ = &launch, blockDim = job.block, gridDim = job.grid;
   count_ = job.block.x * job.block.y * job.block.z, warp_count_ = (count_ + kWarp - 1) / kWarp;
-  for (int i = 0; i < count_; ++i)
-    indices_[i] = index_of(i, job.block), threads_[i].depth = threads_[i].spins = 0;
+  for (int i = 0; i < count_; ++i) indices_[i] = index_of(i, job.block), threads_[i].depth = threads_[i].spins = 0;
   std::memcpy(stacks_.bytes(), job.arguments, job.kernel->argument_bytes);
   free_stacks_.resize(count_);
   std::iota(free_stacks_.rbegin(), free_stacks_.rend(), 0);

@@ -10,6 +10,7 @@ from vgpu._cuda.extensions.runtime import addresses, native, streams
 from vgpu._cuda.extensions.runtime.addresses import write
 from vgpu._cuda.graphs import capture
 from vgpu._cuda.runtime import host_allocator
+from vgpu.bridge._library import library
 
 _TO_DEVICE, _TO_HOST, _ON_DEVICE = 1, 2, 3  # of cudaMemcpyKind
 _UNREGISTERED, _PINNED, _DEVICE = range(3)  # of cudaMemoryType
@@ -25,6 +26,8 @@ def _give(result: int, block: torch.Tensor) -> None:
 def malloc(result: int, nbytes: int, stream: int | None = None) -> None:
     if stream is None:
         capture.refuse_waiting(torch.cuda.current_device())
+        # A card's would be fresh, and so race with no earlier use of a cached block.
+        library().vgpu_synchronize_stream(torch.cuda.current_device(), 0)
     with streams.using(stream or 0):
         _give(result, torch.empty(nbytes, dtype=torch.uint8, device="cuda"))
 

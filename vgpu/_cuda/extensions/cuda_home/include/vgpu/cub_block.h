@@ -82,8 +82,14 @@ T scan_segment(T value, Combine combine) {
 template <class T, int threads>
 struct WarpTotals {
   static constexpr int kCount = (threads + 31) / 32;
-  alignas(T) char bytes[kCount * sizeof(T)];
+  alignas(16) char bytes[kCount * sizeof(T)];
   T& operator[](int warp) { return reinterpret_cast<T*>(bytes)[warp]; }
+};
+
+// Unused, but kernels lay out their shared memory by its size.
+template <size_t nbytes>
+struct Tile {
+  alignas(16) char bytes[nbytes];
 };
 
 template <class Storage>
@@ -262,7 +268,8 @@ class BlockScan {
 
 template <class T, int x, int items, BlockLoadAlgorithm algorithm = BLOCK_LOAD_DIRECT, int y = 1, int z = 1>
 struct BlockLoad {
-  struct TempStorage {};
+  using TempStorage =
+      std::conditional_t<algorithm >= BLOCK_LOAD_TRANSPOSE, detail::Tile<x * y * z * items * sizeof(T)>, NullType>;
   BlockLoad() = default;
   explicit BlockLoad(TempStorage&) {}
 
@@ -284,7 +291,8 @@ struct BlockLoad {
 
 template <class T, int x, int items, BlockStoreAlgorithm algorithm = BLOCK_STORE_DIRECT, int y = 1, int z = 1>
 struct BlockStore {
-  struct TempStorage {};
+  using TempStorage =
+      std::conditional_t<algorithm >= BLOCK_STORE_TRANSPOSE, detail::Tile<x * y * z * items * sizeof(T)>, NullType>;
   BlockStore() = default;
   explicit BlockStore(TempStorage&) {}
 

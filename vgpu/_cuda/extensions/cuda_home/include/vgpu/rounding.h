@@ -41,7 +41,9 @@ struct NarrowFormat {
   static constexpr unsigned kSign = 1u << (exponent_bits + mantissa_bits), kNan = kSign - 1;
   static constexpr unsigned kOverflow = has_infinity ? kSign - (1u << mantissa_bits) : kNan;
 
-  static unsigned encode(double value, Rounding mode = Rounding::rn, bool saturates = false) {
+  // Inlining it would make a file of many kernels much slower to compile.
+  __attribute__((noinline, const)) static unsigned encode(double value, Rounding mode = Rounding::rn,
+                                                          bool saturates = false) {
     if (value != value) return kNan;
     const uint64_t bits = __builtin_bit_cast(uint64_t, value);
     const unsigned sign = bits >> 63 ? kSign : 0;
