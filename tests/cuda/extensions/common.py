@@ -5,6 +5,8 @@ import warnings
 
 import torch
 
+from tests.helpers import write
+
 WITH_HALF_OPERATORS = [f"-U__CUDA_NO_{name}__" for name in ("HALF_OPERATORS", "HALF_CONVERSIONS", "HALF2_OPERATORS")]
 
 
@@ -19,15 +21,13 @@ def kernel(source, name="k", options=()):
     return launch
 
 
-def host_code(folder, source, **options):
+def host_code(folder, *sources, **options):
     """A library with `extern "C"` functions. It has none of torch's headers, which take long to compile."""
     from torch.utils.cpp_extension import load
 
-    (folder / "code.cu").write_text(source)
+    files = [str(write(folder / f"code{number}.cu", source)) for number, source in enumerate(sources)]
     name = re.sub(r"\W", "_", folder.name)
-    return ctypes.CDLL(
-        load(name, [str(folder / "code.cu")], build_directory=str(folder), is_python_module=False, **options)
-    )
+    return ctypes.CDLL(load(name, files, build_directory=str(folder), is_python_module=False, **options))
 
 
 def pointer(tensor):

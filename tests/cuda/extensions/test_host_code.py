@@ -32,6 +32,19 @@ def test_constant_and_device_variables(library):
     assert out.tolist() == [11, 22, 33, 44]
 
 
+def test_each_file_has_its_own_device_functions_and_variables(tmp_path):
+    source = """
+        __constant__ int factor = N;
+        __device__ int offsets[] = {10 * N};
+        __device__ int scaled(int x) { return N * x * factor + offsets[0]; }
+        static __global__ void k(int* out) { *out = scaled(100); }
+        extern "C" int runN(int* out) { k<<<1, 1>>>(out); return cudaDeviceSynchronize(); }
+    """
+    library, out = host_code(tmp_path, *(source.replace("N", digit) for digit in "12")), zeros(2)
+    assert library.run1(pointer(out)) == library.run2(pointer(out[1:])) == 0
+    assert out.tolist() == [110, 420]
+
+
 BAD_SIZE = 9 if torch.version.cuda.startswith("12") else INVALID_VALUE
 
 

@@ -41,7 +41,7 @@ _ALIASES = {
         cudnn.h cufft.h thrust/copy.h thrust/device_ptr.h thrust/device_vector.h thrust/execution_policy.h
         thrust/functional.h thrust/host_vector.h thrust/reduce.h thrust/scan.h thrust/sequence.h thrust/sort.h
     """,
-    "vgpu/thrust_complex.h": "thrust/complex.h",
+    "vgpu/thrust_types.h": "thrust/complex.h thrust/pair.h thrust/tuple.h",
     "vgpu/torch_allocator.h": "c10/cuda/CUDACachingAllocator.h",
     # Torch's CPU build lacks the next three.
     "ATen/cuda/Atomic.cuh": "THC/THCAtomics.cuh",

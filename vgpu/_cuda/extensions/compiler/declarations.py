@@ -1,5 +1,6 @@
 """Just enough of C++'s declarations to find a function's body, and the names of parameters and variables."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -47,6 +48,15 @@ def _plain_groups(declaration: Sequence[Token]) -> Iterator[list[Token]]:
         if each[0].text not in (*ATTRIBUTES, BOUNDS) and previous not in _TAKE_ARGUMENTS:
             yield each
         previous = each[0].text
+
+
+def words_of_variable(source: str, position: int) -> set[str]:
+    """Of the declaration that goes on there, up to its initializer. Empty if it may be a function's."""
+    declaration = itertools.takewhile(
+        lambda token: token.text not in (";", "=", "{"), tokens.following(source, position)
+    )
+    words = {each[0].text for each in _plain_groups(list(declaration))}
+    return set() if "(" in words or "operator" in words else words
 
 
 def name_in(declaration: Sequence[Token], *, has_type: bool = True) -> Token | None:

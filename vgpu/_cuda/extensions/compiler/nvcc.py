@@ -52,6 +52,7 @@ class Command:
     includes: list[str] = field(default_factory=list)
     flags: list[str] = field(default_factory=list)  # for the host's compiler
     dependencies: str | None = None
+    is_relocatable: bool = False  # its device code may use another file's
     architectures: list[int] = field(default_factory=list)
 
 
@@ -68,7 +69,11 @@ def _options(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def parse(arguments: Sequence[str]) -> Command:
-    command = Command()
+    command = Command(
+        is_relocatable=bool(
+            re.search(r"(^| )(-dc\b|--device-c\b|(-rdc|--relocatable-device-code)[ =]true)", " ".join(arguments))
+        )
+    )
     for option, value in _options(arguments):
         if option in ("-I", "-isystem"):
             command.includes += [option, value]
@@ -152,7 +157,7 @@ def compile_object(command: Command) -> None:
         str(command.output),
     ]
     source = host_headers.unoptimized(source, str(find_torch().folder))
-    _run(arguments, translate(source, is_checked=toolkit.is_checked()))
+    _run(arguments, translate(source, is_checked=toolkit.is_checked(), is_relocatable=command.is_relocatable))
 
 
 def main(arguments: Sequence[str]) -> int:

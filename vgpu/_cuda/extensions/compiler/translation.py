@@ -44,7 +44,8 @@ def _start_of_callee(earlier: Iterator[Token]) -> Token:
 
 
 class _Translation:
-    def __init__(self, source: str, is_checked: bool) -> None:
+    def __init__(self, source: str, is_checked: bool, is_relocatable: bool) -> None:
+        self._is_relocatable = is_relocatable
         self._source, self._is_checked, self.edits = source, is_checked, Edits(source)
         self._outer_shared: dict[str, shared_variables.Variable] = {}  # those declared outside any function
         self._bounds = ""
@@ -97,6 +98,8 @@ class _Translation:
     def _function(self, sign: Token, is_users: bool) -> None:
         self.edits.remove([sign])
         function = declarations.function_at(self._source, sign.end)
+        if sign.text == _DEVICE and is_users and not self._is_relocatable and sign.start >= self._body_end:
+            self._keep_to_this_file(sign, function)
         if function is None or sign.start < self._body_end:
             if sign.text == _KERNEL:
                 self._bounds = ""
@@ -109,9 +112,27 @@ class _Translation:
         if self._is_checked and is_users and not self._is_constexpr(sign, function):
             constructs.mark(function.body, self.edits)
 
+    def _words_before(self, sign: Token) -> list[str]:
+        """In its declaration, the nearest first."""
+        earlier = (token.text for token in tokens.preceding(self._source, sign.start))
+        return list(itertools.takewhile(lambda word: word not in (";", "{", "}"), earlier))
+
     def _is_constexpr(self, sign: Token, function: Function) -> bool:
-        earlier = itertools.takewhile(lambda token: token.text not in ";{}", tokens.preceding(self._source, sign.start))
-        return any(token.text in ("constexpr", "consteval") for token in (*earlier, *function.head))
+        words = {*self._words_before(sign), *(token.text for token in function.head)}
+        return not words.isdisjoint(("constexpr", "consteval"))
+
+    def _keep_to_this_file(self, sign: Token, function: Function | None) -> None:
+        """Unless device code is relocatable, two files may each define a device function or variable of one name."""
+        before = self._words_before(sign)
+        if before[:1] in (["]"], ["*"], ["&"]) or _DEVICE in before:  # a lambda's, or where no specifier can stand
+            return
+        if function is not None:
+            words = {*before, *(token.text for token in function.head)}
+            self.edits.replace(sign, "inline" * words.isdisjoint(("inline", "__inline", "__inline__", "__vgpu_host__")))
+        elif words := declarations.words_of_variable(self._source, sign.end):
+            self.edits.replace(
+                sign, "static" * {*before, *words}.isdisjoint(("static", "extern", "template", "__vgpu_shared__"))
+            )
 
     def _kernel(self, function: Function) -> None:
         for token in function.head:
@@ -167,7 +188,7 @@ class _Translation:
             self.edits.replace(rest[0], "::vgpu::trap()" if instructions == "trap" else "::vgpu::inline_ptx()")
 
 
-def translate(source: str, *, is_checked: bool) -> str:
-    translation = _Translation(source, is_checked)
+def translate(source: str, *, is_checked: bool, is_relocatable: bool) -> str:
+    translation = _Translation(source, is_checked, is_relocatable)
     translation.run()
     return translation.edits.apply()

@@ -3,6 +3,7 @@
 #include <ATen/cuda/CUDAContextLight.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/cuda/CUDAStream.h>
+#include <torch/headeronly/version.h>
 
 #include <ATen/cuda/detail/IndexUtils.cuh>
 #include <algorithm>
@@ -62,7 +63,12 @@ CUDAStream getStreamFromExternal(cudaStream_t stream, DeviceIndex index) {
 void setCurrentCUDAStream(CUDAStream stream) { guard().exchangeStream(stream.unwrap()); }
 std::ostream& operator<<(std::ostream& out, const CUDAStream& stream) { return out << stream.unwrap(); }
 
+#if TORCH_VERSION_MINOR >= 14
+CUDAErrorLogCapture::CUDAErrorLogCapture() noexcept {}  // of the driver's log, and there is no driver
+void c10_cuda_check_implementation(int32_t code, const char*, const char*, uint32_t, bool, CUDAErrorLogCapture*) {
+#else
 void c10_cuda_check_implementation(int32_t code, const char*, const char*, uint32_t, bool) {
+#endif
   if (!code) return;
   cudaGetLastError();
   vgpu::ask("raise_error", code);
@@ -112,3 +118,11 @@ bool detail::maybeOverlappingIndices(const TensorBase& tensor) {
 EXPORT int32_t aoti_torch_get_current_cuda_stream(int32_t index, void** stream) {
   return *stream = c10::cuda::getCurrentCUDAStream(index).stream(), 0;
 }
+
+EXPORT int32_t torch_c10_cuda_check_msg(int32_t code, const char*, const char*, uint32_t, bool, char** message) {
+  const std::string text = std::string("CUDA error: ") + cudaGetErrorString(cudaError_t(code));
+  *message = code ? (cudaGetLastError(), strdup(text.c_str())) : nullptr;
+  return 0;
+}
+
+EXPORT void torch_c10_cuda_free_error_msg(char* message) { std::free(message); }

@@ -6,6 +6,7 @@
 #define __global__ __vgpu_global__
 #define __device__ __vgpu_device__
 #define __host__ __vgpu_host__
+#define __constant__ __vgpu_device__
 #define __shared__ __vgpu_shared__
 #define __launch_bounds__(...) __vgpu_bounds__(__VA_ARGS__)
 #define __restrict__  // the host's compiler would keep such a value across a barrier
@@ -15,10 +16,10 @@
 #define __global__
 #define __device__
 #define __host__
+#define __constant__
 #define __shared__
 #define __launch_bounds__(...)
 #endif
-#define __constant__
 #define __managed__
 #define __grid_constant__
 #define __maxnreg__(count)

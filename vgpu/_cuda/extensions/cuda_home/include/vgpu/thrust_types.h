@@ -1,7 +1,9 @@
-// In CUDA code, c10::complex does its mathematics through thrust's.
+// The types of Thrust's that torch's headers use in CUDA code.
 #pragma once
 
 #include <complex>
+#include <tuple>
+#include <utility>
 
 namespace thrust {
 
@@ -39,5 +41,6 @@ VGPU_FROM_STD(tanh)
 #undef VGPU_FROM_STD
 
 using std::abs, std::arg, std::norm;
+using std::get, std::make_pair, std::make_tuple, std::pair, std::tie, std::tuple;
 
 }  // namespace thrust
