@@ -207,6 +207,10 @@ VGPU_REFUSED(cudaIpcOpenEventHandle)(cudaEvent_t*, cudaIpcEventHandle_t);
 VGPU_REFUSED(cudaThreadExchangeStreamCaptureMode)(cudaStreamCaptureMode*);
 VGPU_REFUSED(cudaStreamGetCaptureInfo)(cudaStream_t, cudaStreamCaptureStatus*, unsigned long long* = nullptr,
                                        cudaGraph_t* = nullptr, ...);
+VGPU_REFUSED(cudaStreamGetCaptureInfo_v2)(cudaStream_t, ...);
+VGPU_REFUSED(cudaUserObjectCreate)(cudaUserObject_t*, void*, cudaHostFn_t, unsigned, unsigned);
+VGPU_REFUSED(cudaUserObjectRelease)(cudaUserObject_t, unsigned);
+VGPU_REFUSED(cudaGraphRetainUserObject)(cudaGraph_t, cudaUserObject_t, unsigned, unsigned);
 #undef VGPU_REFUSED
 
 // Kernels

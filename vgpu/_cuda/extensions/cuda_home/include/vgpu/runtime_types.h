@@ -36,6 +36,7 @@ typedef enum cudaError { VGPU_ERRORS(VGPU_ENUMERATOR) } cudaError_t;
 
 typedef struct CUevent_st* cudaEvent_t;
 typedef struct CUgraph_st* cudaGraph_t;
+typedef struct CUuserObject_st* cudaUserObject_t;
 typedef cudaStream_t CUstream;
 typedef void (*cudaHostFn_t)(void*);
 
@@ -63,6 +64,8 @@ struct cudaIpcEventHandle_t {
 #define cudaHostRegisterPortable 1
 #define cudaHostRegisterMapped 2
 #define cudaMemAttachGlobal 1
+#define cudaUserObjectNoDestructorSync 1
+#define cudaGraphUserObjectMove 1
 
 enum cudaMemcpyKind {
   cudaMemcpyHostToHost,
