@@ -22,7 +22,7 @@ _LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in
 _MOST_FRAMES, _MOST_ITEMS, _DEEPEST = 6, 256, 2  # of the search for variables
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     filename: str
     line: int
 
@@ -46,8 +46,8 @@ def _users_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _here() -> _Place | None:
-    return next((_Place(frame.f_code.co_filename, frame.f_lineno) for frame in _users_frames()), None)
+def _here() -> Place | None:
+    return next((Place(frame.f_code.co_filename, frame.f_lineno) for frame in _users_frames()), None)
 
 
 def _variables_of(frame: FrameType) -> dict[str, Any]:
@@ -111,7 +111,7 @@ def _address_of(tensor: torch.Tensor) -> int:
         return 0
 
 
-def _assignment_of(variable: _Variable) -> _Place | None:
+def _assignment_of(variable: _Variable) -> Place | None:
     starts, line, last = dict(dis.findlinestarts(variable.code)), None, None
     for instruction in dis.get_instructions(variable.code):
         line = starts.get(instruction.offset) or line
@@ -120,14 +120,14 @@ def _assignment_of(variable: _Variable) -> _Place | None:
         is_store = instruction.opname.startswith("STORE_") and instruction.opname != "STORE_ATTR"
         if is_store and variable.name in stored and line is not None and line < variable.line:
             last = line
-    return None if last is None else _Place(variable.code.co_filename, last)
+    return None if last is None else Place(variable.code.co_filename, last)
 
 
 class _Input:
     def __init__(self, storage: torch.UntypedStorage, view: torch.Tensor, variable: _Variable | None) -> None:
         self.kind = f"{str(view.dtype).removeprefix('torch.')} {list(view.shape)} on {view.device}"
         self.variable, self.used = variable, _here()
-        freed: list[_Place | None] = []  # so that the callback has no reference to this object
+        freed: list[Place | None] = []  # so that the callback has no reference to this object
         self.freed, self._watch = freed, weakref.ref(storage, lambda _: freed.append(_here()))
 
 

@@ -7,24 +7,16 @@ import os
 import re
 import subprocess
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 from vgpu._cuda import errors
 from vgpu._cuda.extensions import toolkit
 from vgpu._cuda.extensions.runtime import native
+from vgpu._cuda.graphs.inputs import Place
 from vgpu._warnings import RaceWarning
 from vgpu.bridge._build import find_torch
 
 _shown: dict[Any, Any] = {}  # Python's record of the warnings that it has shown
-
-
-class Place(NamedTuple):
-    file: str
-    line: int
-
-    def __str__(self) -> str:
-        source = linecache.getline(self.file, self.line).strip()
-        return f"{self.file}:{self.line}" + (f": {source}" if source else "")
 
 
 @functools.cache
@@ -37,9 +29,9 @@ def _place(return_address: int) -> Place:
     lines = subprocess.run(command, capture_output=True, text=True, errors="replace").stdout
     places = [Place(file, int(line)) for file, line in re.findall(r"^(.+):(\d+)\b", lines, re.MULTILINE)]
     others = (*toolkit.include_folders(), str(find_torch().folder), "/usr/include/")
-    own = (place for place in places if not place.file.startswith(others))
+    own = (place for place in places if not place.filename.startswith(others))
     place = next(own, places[0] if places else Place(os.fsdecode(library), 0))
-    linecache.checkcache(place.file)
+    linecache.checkcache(place.filename)
     return place
 
 
