@@ -90,9 +90,10 @@ def test_shuffles_votes_and_barriers(both_modes):
         assert row == [*shuffled, *votes, sum(range(first, first + 32)), t ^ (2 if t % 2 else 4), 16, 0, 1]
 
 
-def test_threads_that_return_early_hold_nobody_up():
+@pytest.mark.parametrize("name", ["direct", "through_a_call"])
+def test_threads_that_return_early_hold_nobody_up(name):
     source = """
-        __global__ void k(int* out, int n) {
+        (int* out, int n) {
           __shared__ int values[64];
           const int t = threadIdx.x;
           if (t >= n) return;
@@ -101,7 +102,8 @@ def test_threads_that_return_early_hold_nobody_up():
           out[t] = values[n - 1 - t];
         }
     """
-    kernel(source)(1, 64, out := zeros(40), 40)
+    caller = "__global__ void through_a_call(int* out, int n) { helper(out, n); }"
+    kernel(f"__global__ void direct{source} __device__ void helper{source} {caller}", name)(1, 64, out := zeros(40), 40)
     assert out.tolist() == [8] * 8 + [32] * 32
 
 

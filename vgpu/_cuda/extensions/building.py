@@ -1,6 +1,7 @@
 """Steers `torch.utils.cpp_extension` to our toolkit, and keeps its builds apart from real ones."""
 
 import os
+import shlex
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ def steer_jit(arguments: dict[str, Any]) -> None:
     arguments["build_directory"] = str(folder)
     arguments["extra_include_paths"] = _without_real_toolkit(arguments["extra_include_paths"])
     given = (flag for flag in arguments["extra_ldflags"] or () if flag not in _STRIPPING)
-    arguments["extra_ldflags"] = [f"-L{toolkit.folder()}", *given]
+    arguments["extra_ldflags"] = [shlex.quote(f"-L{toolkit.folder()}"), *given]
 
 
 def build_extensions(original: Callable[[Any], None], command: Any) -> None:

@@ -111,6 +111,10 @@ class _Translation:
         self._device_code(function)
         if self._is_checked and is_users and not self._is_constexpr(sign, function):
             constructs.mark(function.body, self.edits)
+            for keyword, end in itertools.pairwise(function.body):
+                if (keyword.text, end.text) == ("return", ";"):
+                    self.edits.replace(keyword, "{ ::vgpu::leave_early(); return")
+                    self.edits.replace(end, "; }")
 
     def _words_before(self, sign: Token) -> list[str]:
         """In its declaration, the nearest first."""

@@ -39,6 +39,9 @@ void fence() {
 }
 
 void reach_end() { scheduler().reach_end(); }
+void leave_early() {
+  if (this_worker) scheduler().leave_early();
+}
 void enter_construct() { scheduler().enter_construct(); }
 void leave_construct() { scheduler().leave_construct(); }
 

@@ -35,7 +35,8 @@ class Scheduler {
   void leave_construct() { --threads_[current_].depth, step(kLeave); }
   void spin();
   void note_store() { threads_[current_].spins = 0; }
-  void reach_end() { ended_ = current_; }
+  void leave_early() { threads_[current_].left_after = order.last_barrier; }
+  void reach_end() { ended_ = threads_[current_].left_after == order.last_barrier ? ended_ : current_; }
 
   Finding finding(Finding::Kind kind, const void* place, const char* format, ...) const
       __attribute__((format(printf, 4, 5)));
@@ -64,6 +65,7 @@ class Scheduler {
     Context context;
     int depth, turn;  // in lockstep
     unsigned spins;
+    Stamp left_after = 0;  // the barrier before its last early return
     // What it waits for.
     const void* place;
     int line, source;

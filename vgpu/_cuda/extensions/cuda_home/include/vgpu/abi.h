@@ -97,6 +97,8 @@ void check_atomic(const volatile void* address, size_t nbytes);
 void check_range(const void* address, size_t nbytes, bool is_store);
 // The thread has come to the end of its kernel without a `return`.
 void reach_end();
+// It is leaving a function by `return;`. A kernel may do nothing but call that function.
+void leave_early();
 // Around each branch and loop, in lockstep.
 void enter_construct();
 void leave_construct();
